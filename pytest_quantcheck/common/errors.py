@@ -1,0 +1,33 @@
+"""The errors that users see. Each message names the file or key, and the cause."""
+
+
+class QuantcheckError(Exception):
+    """A check could not be carried out, so there is no verdict."""
+
+
+class SettingsError(QuantcheckError):
+    """The settings, a flag or a marker ask for something impossible."""
+
+
+class ModelError(QuantcheckError):
+    """A model is missing, malformed or cannot be scored."""
+
+
+class CorpusError(QuantcheckError):
+    """A corpus is unreadable or too short."""
+
+
+class EngineError(QuantcheckError):
+    """The process that runs llama.cpp crashed, hung or was killed."""
+
+
+class StorageError(QuantcheckError):
+    """A cache, reference, snapshot or report file cannot be read or written."""
+
+
+class DamagedCacheError(StorageError):
+    """A cached file failed its checksum and was dropped. Trying again rebuilds it."""
+
+
+class CheckFailed(AssertionError):
+    """A check was carried out and the model did not pass it."""

@@ -1,0 +1,98 @@
+"""The result record: what `--quantcheck-json` writes, and what every other report is drawn from."""
+
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from pytest_quantcheck.common.errors import StorageError
+from pytest_quantcheck.common.files import read_text
+from pytest_quantcheck.common.validation import explain
+
+MAX_REPORT_BYTES = 256 << 20
+
+Outcome = Literal["passed", "failed", "error", "not checked"]
+LimitSource = Literal["default", "settings", "snapshot", "test"]
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(ser_json_inf_nan="strings", defer_build=True)
+
+    @classmethod
+    def read(cls, path: Path, what: str, limit: int = MAX_REPORT_BYTES) -> Self:
+        try:
+            return cls.model_validate_json(read_text(path, limit, StorageError))
+        except ValidationError as invalid:
+            raise StorageError(
+                f"{path} is not a {what} that this release can read: {explain(invalid)}"
+            ) from None
+
+
+class Check(Record):
+    """One verdict. `integrity`, `snapshot` and `baseline` checks count problems, limited to 0."""
+
+    metric: str
+    corpus: str | None = None
+    value: float
+    limit: float
+    passed: bool
+    source: LimitSource = "default"
+    sampled: bool = False
+    expected_failure: bool = False
+    message: str = ""
+
+
+class MeasurementRecord(Record):
+    """One quant, on one corpus or none, under one set of settings."""
+
+    kind: str = "comparison"
+    corpus: str | None = None
+    settings: dict[str, Any] = {}
+    configured: bool = True  # False where a marker overrode the settings.
+    tokens: int = 0
+    sampled: bool = False
+    metrics: dict[str, int | float] = {}
+    intervals: dict[str, tuple[float, float]] = {}
+    details: dict[str, Any] = {}
+
+
+class QuantRecord(Record):
+    name: str
+    file: str
+    sha256: str | None = None
+    outcome: Outcome = "not checked"
+    tokens: int = 0
+    sampled: bool = False
+    metrics: dict[str, int | float] = {}
+    tensor_types: dict[str, float] = {}  # The share of weights stored in each type.
+    measurements: list[MeasurementRecord] = []
+    checks: list[Check] = []
+    errors: list[str] = []
+    failed_tests: list[str] = []
+
+
+class BaselineRecord(Record):
+    name: str
+    file: str = ""
+    sha256: str | None = None
+    tokenizer: str | None = None
+    chat_template: str | None = None
+    file_size: int | None = None
+    checks: list[Check] = []
+    errors: list[str] = []
+
+
+class EngineRecord(Record):
+    llama_cpp: str
+    llama_cpp_python: str = ""
+    backend: str
+
+
+class Report(Record):
+    format: Literal[1]
+    quantcheck: str = ""
+    baseline: BaselineRecord
+    engine: EngineRecord
+    quants: list[QuantRecord]
+    other_files: dict[str, str] = {}  # Files that were found and not checked, with the reason.
+    notes: list[str] = []

@@ -1,0 +1,36 @@
+"""Wording shared by messages, and a guard for text that comes from users and models."""
+
+import difflib
+from collections.abc import Iterable, Mapping
+
+import humanfriendly
+
+
+def printable(text: str) -> str:
+    """Escape what a terminal or an XML parser would act on: control and format characters."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def quoted(value: object, limit: int = 80) -> str:
+    text = repr(value)
+    return text if len(text) <= limit else f"{text[:limit]}... ({len(text):,} characters)"
+
+
+def suggestion(wrong: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known name, or lists them all."""
+    by_lowercase = {name.lower(): name for name in known}
+    if nearest := difflib.get_close_matches(wrong.lower(), by_lowercase, n=1):
+        return f"Did you mean {by_lowercase[nearest[0]]!r}?"
+    return f"Choose from: {', '.join(by_lowercase.values())}."
+
+
+def size(count: float) -> str:
+    return str(humanfriendly.format_size(round(count), binary=True))
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def shares(parts: Mapping[str, float]) -> str:
+    return ", ".join(f"{share:.0%} {name}" for name, share in parts.items() if share >= 0.005)

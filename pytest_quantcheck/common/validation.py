@@ -1,0 +1,73 @@
+"""pydantic models for what users write, with errors that name the key and the nearest right one."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Self, TypeVar
+
+import humanfriendly
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
+
+from pytest_quantcheck.common.errors import QuantcheckError, SettingsError
+from pytest_quantcheck.common.text import printable, quoted, suggestion
+
+Model = TypeVar("Model", bound=BaseModel)
+
+
+def parse_seconds(value: object) -> object:
+    try:
+        return humanfriendly.parse_timespan(value) if isinstance(value, str) else value
+    except humanfriendly.InvalidTimespan:
+        raise ValueError(f"{value!r} is not a time such as '800 ms' or '2 s'") from None
+
+
+Count = Annotated[int, Field(strict=True, gt=0)]
+Seconds = Annotated[float, BeforeValidator(parse_seconds), Field(gt=0, allow_inf_nan=False)]
+
+
+class Table(BaseModel):
+    """A table of settings, which takes no key that it does not know."""
+
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, data: Any) -> Any:
+        for key in data if isinstance(data, Mapping) else ():
+            if key not in cls.model_fields:
+                raise ValueError(f"unknown key {key!r}. {suggestion(key, cls.model_fields)}")
+        return data
+
+    def overridden_by(self, other: "Table") -> Self:
+        """A copy that takes each key which `other` sets explicitly."""
+        return self.model_copy(update={key: getattr(other, key) for key in other.model_fields_set})
+
+
+def validate(
+    model: type[Model],
+    data: object,
+    source: object,
+    error: type[QuantcheckError] = SettingsError,
+    **context: object,
+) -> Model:
+    try:
+        return model.model_validate(data, context=context)
+    except ValidationError as invalid:
+        raise error(f"{source}: {explain(invalid)}") from None
+
+
+def explain(invalid: ValidationError) -> str:
+    problem = invalid.errors()[0]
+    key = ".".join(map(str, problem["loc"]))
+    if problem["type"] == "value_error":
+        cause = str(problem["ctx"]["error"])
+    elif problem["type"] in ("missing", "json_invalid"):
+        cause = problem["msg"]
+    else:
+        cause = f"{problem['msg']}, not {quoted(problem['input'])}"
+    return printable(f"{key}: {cause}" if key else cause)

@@ -1,0 +1,139 @@
+"""A GGUF file's metadata and tensor table, through llama.cpp's own parser."""
+
+import ctypes
+import hashlib
+import math
+import os
+import re
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pytest_quantcheck.common.errors import ModelError
+from pytest_quantcheck.engine.native import InitParams, ggml, last_error, take_log
+
+_STRING, _ARRAY = 8, 9
+_NUMBERS = {0: "u1", 1: "i1", 2: "u2", 3: "i2", 4: "u4", 5: "i4", 6: "f4", 7: "?"}
+_NUMBERS |= {10: "u8", 11: "i8", 12: "f8"}
+_UNUSED_TOKEN = 5
+_PADDING_TOKEN = re.compile(rb"\[PAD\d+\]")
+_PER_TOKEN_KEYS = ("tokenizer.ggml.tokens", "tokenizer.ggml.token_type", "tokenizer.ggml.scores")
+_LONGEST_LIST = 256
+
+
+@dataclass(frozen=True)
+class Tensor:
+    name: str
+    type: str
+    type_id: int
+    shape: tuple[int, ...]  # Fastest axis first, as ggml has it.
+    offset: int  # From the start of its file.
+    size: int
+    shard: int = 0
+
+    @property
+    def weights(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(frozen=True)
+class Header:
+    metadata: dict[str, Any]  # A long array stands as its length and a digest.
+    tensors: tuple[Tensor, ...]
+    vocabulary_size: int
+    real_tokens: int  # The vocabulary without the padding at its end.
+
+    @property
+    def architecture(self) -> str:
+        return str(self.metadata.get("general.architecture", ""))
+
+    def hyperparameter(self, name: str) -> Any:
+        return self.metadata.get(f"{self.architecture}.{name}")
+
+
+def read_header(path: Path, shard: int = 0) -> Header:
+    take_log()
+    file = ggml("gguf_init_from_file")(os.fsencode(path), InitParams(no_alloc=True))
+    if not file:
+        raise ModelError(
+            f"{path} is truncated or its header is damaged ({last_error()}). "
+            "Download or convert it again."
+        )
+    try:
+        values = {
+            _text(ggml("gguf_get_key")(file, index)): _value(file, index)
+            for index in range(ggml("gguf_get_n_kv")(file))
+        }
+        count = ggml("gguf_get_n_tensors")(file)
+        tensors = tuple(_tensor(file, index, shard) for index in range(count))
+    finally:
+        ggml("gguf_free")(file)
+    tokens = _array(values, "tokenizer.ggml.tokens")
+    real = _count_real_tokens(tokens, _array(values, "tokenizer.ggml.token_type"))
+    values |= {key: _array(values, key)[:real] for key in _PER_TOKEN_KEYS if key in values}
+    return Header({key: _plain(value) for key, value in values.items()}, tensors, len(tokens), real)
+
+
+def _array(values: dict[str, Any], key: str) -> Any:
+    return values[key] if isinstance(values.get(key), list | np.ndarray) else []
+
+
+def _text(raw: bytes) -> str:
+    return raw.decode(errors="replace")
+
+
+def _value(file: int, index: int) -> Any:
+    kind = ggml("gguf_get_kv_type")(file, index)
+    if kind == _STRING:
+        return _text(ggml("gguf_get_val_str")(file, index))
+    if kind != _ARRAY:
+        return _numbers(ggml("gguf_get_val_data")(file, index), kind, 1).item()
+    kind, count = ggml("gguf_get_arr_type")(file, index), ggml("gguf_get_arr_n")(file, index)
+    if kind == _STRING or not count:
+        return list(map(partial(ggml("gguf_get_arr_str"), file, index), range(count)))
+    return _numbers(ggml("gguf_get_arr_data")(file, index), kind, count)
+
+
+def _numbers(address: int, kind: int, count: int) -> np.ndarray:
+    dtype = np.dtype(_NUMBERS[kind])
+    return np.frombuffer(ctypes.string_at(address, count * dtype.itemsize), dtype)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, float) and not math.isfinite(value):
+        return str(value)  # JSON has no NaN, and NaN would differ from itself.
+    if not isinstance(value, list | np.ndarray):
+        return value
+    if len(value) <= _LONGEST_LIST:
+        return [_text(item) if isinstance(item, bytes) else _plain(item.item()) for item in value]
+    content = b"\0".join(value) if isinstance(value, list) else value.astype("<f8").tobytes()
+    return f"<{len(value):,} values, sha256 {hashlib.sha256(content).hexdigest()[:16]}>"
+
+
+def _count_real_tokens(tokens: Any, types: Any) -> int:
+    count = len(tokens)
+    while count and (
+        (count <= len(types) and types[count - 1] == _UNUSED_TOKEN)
+        or _PADDING_TOKEN.fullmatch(tokens[count - 1])
+    ):
+        count -= 1
+    return count
+
+
+def _tensor(file: int, index: int, shard: int) -> Tensor:
+    type_id = ggml("gguf_get_tensor_type")(file, index)
+    shape = ggml("gguf_get_tensor_ne")(file, index)[:4]
+    while len(shape) > 1 and shape[-1] == 1:
+        shape.pop()
+    return Tensor(
+        name=_text(ggml("gguf_get_tensor_name")(file, index)),
+        type=ggml("ggml_get_type_traits")(type_id).contents.name.decode().upper(),
+        type_id=type_id,
+        shape=tuple(shape),
+        offset=ggml("gguf_get_data_offset")(file) + ggml("gguf_get_tensor_offset")(file, index),
+        size=ggml("gguf_get_tensor_size")(file, index),
+        shard=shard,
+    )

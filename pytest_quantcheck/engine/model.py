@@ -1,0 +1,151 @@
+"""A model in memory, and the contexts that run it."""
+
+import ctypes
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Self
+
+import llama_cpp
+import numpy as np
+
+from pytest_quantcheck.common import progress
+from pytest_quantcheck.common.errors import ModelError
+from pytest_quantcheck.engine import native
+from pytest_quantcheck.engine.options import EngineOptions
+from pytest_quantcheck.engine.tokenizer import Tokenizer
+
+BLOCK_ROWS = 256  # Logits take 4 bytes a token of vocabulary, twice over, so few are held at once.
+
+_FLASH_ATTENTION = {
+    None: llama_cpp.LLAMA_FLASH_ATTN_TYPE_AUTO,
+    True: llama_cpp.LLAMA_FLASH_ATTN_TYPE_ENABLED,
+    False: llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED,
+}
+_KV_TYPES = {"f32": 0, "f16": 1, "q4_0": 2, "q4_1": 3, "q5_0": 6, "q5_1": 7, "q8_0": 8}
+_KV_TYPES |= {"iq4_nl": 20, "bf16": 30}
+
+
+@llama_cpp.llama_progress_callback  # type: ignore[untyped-decorator]
+def _on_load_progress(_share: float, _: object) -> bool:
+    progress.report()
+    return True
+
+
+class LoadedModel:
+    def __init__(
+        self, path: Path, options: EngineOptions, *, vocab_only: bool = False, mmap: bool = True
+    ) -> None:
+        native.start()
+        native.take_log()
+        self.path, self.options = path, options
+        self.threads = options.threads or 1
+        params = llama_cpp.llama_model_default_params()
+        native.set_fields(
+            params,
+            n_gpu_layers=options.gpu_layers,
+            vocab_only=vocab_only,
+            load_mode=llama_cpp.LLAMA_LOAD_MODE_AUTO if mmap else llama_cpp.LLAMA_LOAD_MODE_NONE,
+            progress_callback=_on_load_progress,
+        )
+        handle = llama_cpp.llama_model_load_from_file(os.fsencode(path), params)
+        if not handle:
+            raise ModelError(f"llama.cpp cannot load {path}: {native.last_error()}")
+        self.handle = handle
+        vocabulary: Any = llama_cpp.llama_model_get_vocab(handle)
+        if llama_cpp.llama_vocab_type(vocabulary) == llama_cpp.LLAMA_VOCAB_TYPE_NONE:
+            raise ModelError(f"{path} has no tokenizer, so it cannot read text.")
+        self.tokenizer = Tokenizer(vocabulary)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        llama_cpp.llama_model_free(self.handle)
+
+    @contextmanager
+    def context(self, length: int, **fields: object) -> Iterator[Any]:
+        """A raw context for `length` tokens. `fields` are those of llama_context_params."""
+        options, on_gpu = self.options, self.options.gpu_layers != 0
+        params = llama_cpp.llama_context_default_params()
+        defaults = {
+            "n_ctx": length,
+            "n_batch": length,
+            "n_ubatch": min(options.batch, length),
+            "n_threads": self.threads,
+            "n_threads_batch": self.threads,
+            "flash_attn_type": _FLASH_ATTENTION[options.flash_attention],
+            "type_k": _KV_TYPES[options.kv_cache],
+            "type_v": _KV_TYPES[options.kv_cache],
+            "swa_full": False,  # As llama.cpp's own programs have it.
+            "op_offload": on_gpu,
+            "offload_kqv": on_gpu,
+        }
+        native.set_fields(params, **(defaults | fields))
+        handle = llama_cpp.llama_init_from_model(self.handle, params)
+        if not handle:
+            raise ModelError(
+                f"llama.cpp cannot run {self.path} with a context of {length:,} tokens and "
+                f"kv_cache = {options.kv_cache!r}: {native.last_error()}"
+            )
+        try:
+            yield handle
+        finally:
+            llama_cpp.llama_free(handle)
+
+    @contextmanager
+    def decoder(self, length: int, outputs: int = BLOCK_ROWS) -> Iterator["Decoder"]:
+        refusal = ModelError(
+            f"{self.path} is an encoder, encoder-decoder or diffusion model: "
+            "it has no next-token distribution to compare."
+        )
+        if llama_cpp.llama_model_has_encoder(self.handle):
+            raise refusal
+        with self.context(length, n_outputs_max=min(outputs, length)) as handle:
+            # An encoder decodes without complaint and leaves every logit at zero.
+            if not (llama_cpp.llama_get_memory(handle) and llama_cpp.llama_get_causal_attn(handle)):
+                raise refusal
+            yield Decoder(self, handle)
+
+    def submit(self, context: Any, tokens: np.ndarray, wanted: np.ndarray) -> None:
+        """Run `tokens` after those already in the context, with an output wherever `wanted`."""
+        tokens, flags = np.ascontiguousarray(tokens, np.int32), wanted.astype(np.int8)
+        batch = llama_cpp.llama_batch(
+            n_tokens=len(tokens),
+            token=tokens.ctypes.data_as(llama_cpp.llama_token_p),
+            logits=flags.ctypes.data_as(ctypes.POINTER(ctypes.c_int8)),
+        )
+        if status := llama_cpp.llama_decode(context, batch):
+            raise ModelError(
+                f"llama.cpp failed to run {self.path} (status {status}): {native.last_error()}"
+            )
+        progress.report()
+
+
+class Decoder:
+    """Next-token logits. Each result is a view of llama.cpp's buffer, valid until the next call."""
+
+    def __init__(self, model: LoadedModel, context: Any) -> None:
+        self._model, self._context = model, context
+
+    def clear(self) -> None:
+        llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self._context), True)
+
+    def feed(self, tokens: np.ndarray) -> np.ndarray:
+        """Continue the sequence, and give the logits that follow its last token."""
+        last: np.ndarray = self._decode(tokens, np.arange(len(tokens)) == len(tokens) - 1)[0]
+        return last
+
+    def blocks(self, tokens: np.ndarray, wanted: np.ndarray) -> Iterator[np.ndarray]:
+        """Start a sequence, and yield the wanted positions' logits, BLOCK_ROWS at a time."""
+        self.clear()
+        ends = [*np.flatnonzero(wanted)[BLOCK_ROWS::BLOCK_ROWS], len(tokens)]
+        for start, end in zip([0, *ends], ends, strict=False):
+            yield self._decode(tokens[start:end], wanted[start:end])
+
+    def _decode(self, tokens: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+        self._model.submit(self._context, tokens, wanted)
+        shape = (int(wanted.sum()), self._model.tokenizer.size)
+        logits: Any = llama_cpp.llama_get_logits(self._context)
+        return np.ctypeslib.as_array(logits, shape)
