@@ -1,0 +1,52 @@
+"""Paths and globs as users write them, each with the folder that it is relative to."""
+
+import glob
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import BeforeValidator, PlainValidator, ValidationInfo
+
+
+@dataclass(frozen=True)
+class Location:
+    root: Path
+    written: str
+
+    @property
+    def path(self) -> Path:
+        # Not resolve(): in a Hugging Face cache only the link has the model's name.
+        return Path(os.path.normpath(self.root / os.path.expanduser(self.written)))  # noqa: PTH111
+
+    @property
+    def is_glob(self) -> bool:
+        """A name such as `model [v2].gguf` means that very file, if there is one."""
+        return any(mark in self.written for mark in "*?[") and not os.path.lexists(self.path)
+
+    def matches(self) -> list[Path]:
+        """The paths that a glob matches. A plain path stands for itself, present or not."""
+        if not self.is_glob:
+            return [self.path]
+        pattern = os.path.expanduser(self.written)  # noqa: PTH111
+        found = glob.glob(pattern, root_dir=self.root, recursive=True)  # noqa: PTH207
+        return sorted(Path(os.path.normpath(self.root / name)) for name in found)
+
+
+def _locate(value: object, info: ValidationInfo) -> Location:
+    if not isinstance(value, str | os.PathLike) or not str(value) or "\0" in str(value):
+        raise ValueError(f"expected a path, not {value!r}")
+    return Location((info.context or {}).get("root", Path.cwd()), str(value))
+
+
+def listed(value: object) -> object:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+Place = Annotated[Location, PlainValidator(_locate)]
+Places = Annotated[list[Place], BeforeValidator(listed)]
+
+
+def relative(path: Path, root: Path) -> str:
+    """How reports name a file: never by an absolute path, which would not travel."""
+    return path.relative_to(root).as_posix() if path.is_relative_to(root) else path.name

@@ -1,0 +1,1 @@
+"""The cache, and the forms in which a reference is kept."""

@@ -1,0 +1,33 @@
+"""A baseline's distributions, chunk by chunk."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from pytest_quantcheck.engine.model import BLOCK_ROWS
+from pytest_quantcheck.inputs.chunks import Chunk
+from pytest_quantcheck.storage.segments import Segments
+
+
+def block_keys(chunk: Chunk) -> list[str]:
+    """A chunk is kept in the engine's blocks, so that a long one is never in memory whole."""
+    return [f"{chunk.key}-{block}" for block in range(-(-len(chunk.positions) // BLOCK_ROWS))]
+
+
+def in_blocks(values: np.ndarray) -> list[np.ndarray]:
+    return [values[start : start + BLOCK_ROWS] for start in range(0, len(values), BLOCK_ROWS)]
+
+
+@dataclass(frozen=True)
+class Reference:
+    key: str  # Names the distributions: comparisons are cached under it.
+    segments: Segments
+
+    def missing(self, chunks: Sequence[Chunk]) -> list[Chunk]:
+        self.segments.refresh()
+        distinct = {chunk.key: chunk for chunk in chunks}.values()
+        return [c for c in distinct if not all(key in self.segments for key in block_keys(c))]
+
+    def blocks(self, chunk: Chunk) -> Iterator[np.ndarray]:
+        return (self.segments[key] for key in block_keys(chunk))
