@@ -1,0 +1,1 @@
+"""Runs work in a child process, and keeps timings apart from all other work."""

@@ -1,0 +1,38 @@
+"""Sharing one machine among runs and parallel workers."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from functools import cache
+from pathlib import Path
+
+import loky
+import psutil
+from filelock import FileLock, ReadWriteLock
+
+from pytest_quantcheck.common.files import digest
+
+
+@cache
+def available_cpus() -> int:
+    """Physical cores, within this process's affinity and its container's quota."""
+    return int(loky.cpu_count(only_physical_cores=True))
+
+
+def lock_file(name: str) -> Path:
+    return Path(tempfile.gettempdir(), f"quantcheck-{digest(psutil.Process().username())}.{name}")
+
+
+@contextmanager
+def working(*, alone: bool = False) -> Iterator[None]:
+    """All work holds this lock. Timings hold it alone, so that no other work of ours skews them."""
+    with (
+        closing(ReadWriteLock(lock_file("work"), is_singleton=False)) as lock,
+        lock.write_lock() if alone else lock.read_lock(),
+    ):
+        yield
+
+
+def seat(number: int) -> FileLock:
+    """Workers that share a seat take turns, so that their models are not in memory together."""
+    return FileLock(lock_file(f"seat-{number}"))

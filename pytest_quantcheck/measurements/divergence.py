@@ -1,0 +1,133 @@
+"""A block of a quant's logits against the same block of the reference, token by token."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from pytest_quantcheck.storage import sketch
+from pytest_quantcheck.storage.sketch import DRAWS, HEAD, TINY_MASS
+
+SCORES = np.dtype(
+    [
+        ("kld", "<f4"),
+        ("loss", "<f4"),  # Minus the log-probability of the text's next token.
+        ("baseline_loss", "<f4"),
+        ("top", "<u4"),  # The likeliest token.
+        ("baseline_top", "<u4"),
+        ("confidence", "<f4"),  # The probability of that token.
+        ("baseline_confidence", "<f4"),
+        ("target", "<u4"),
+        ("top5_match", "?"),
+    ]
+)
+
+_ROW = np.dtype(
+    [("top", "i8"), ("top5_match", "?"), ("tail_weight", "f8"), ("normalizer", "f8"), ("kld", "f8")]
+)
+_STANDARD_ERRORS = 4
+
+
+def _in_one_thread(work: Callable[..., np.ndarray], *arrays: np.ndarray) -> np.ndarray:
+    return work(*arrays)
+
+
+@np.errstate(all="ignore")
+def compare(
+    reference: np.ndarray,
+    logits: np.ndarray,
+    targets: np.ndarray,
+    by_rows: Callable[..., np.ndarray] = _in_one_thread,
+) -> np.ndarray:
+    """Score each row. One whose logits hold NaN or +inf, or only -inf, gets a NaN confidence.
+
+    `by_rows` may share rows out among threads, which changes no result.
+    """
+    scores = np.zeros(len(logits), SCORES)
+    scores["target"], scores["baseline_loss"] = targets, -reference["target_log_prob"]
+    scores["baseline_top"], scores["baseline_confidence"] = sketch.top_tokens(reference)
+    if sketch.is_sketch(reference):
+        rows = _against_sketch(reference, logits, by_rows)
+    else:
+        rows = by_rows(_against_dense, reference["log_probs"], logits, scores["baseline_top"])
+    scores["top"], scores["top5_match"] = rows["top"], rows["top5_match"]
+    scores["kld"] = np.maximum(rows["kld"], 0)
+    scores["confidence"] = np.exp(logits[np.arange(len(logits)), rows["top"]] - rows["normalizer"])
+    scores["loss"] = -sketch.target_log_probs(logits, targets, rows["normalizer"])
+    return scores
+
+
+def _among_top_five(row: np.ndarray, token: int) -> bool:
+    if token >= len(row):
+        return False
+    ahead = np.count_nonzero(row[:token] >= row[token]) + np.count_nonzero(row[token:] > row[token])
+    return bool(ahead < 5)
+
+
+def _against_dense(log_probs: np.ndarray, logits: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    shared = min(logits.shape[1], log_probs.shape[1])  # The rest is padding.
+    rows = np.zeros(len(logits), _ROW)
+    for i, (row, stored) in enumerate(zip(logits, log_probs, strict=True)):
+        normalizer = sketch.log_sum_exp(row)
+        log_p = stored[:shared].astype(np.float64) - sketch.log_sum_exp(stored)
+        p = np.exp(log_p)
+        kld = np.sum(p * (log_p - row[:shared] + normalizer), where=p > 0)
+        rows[i] = row.argmax(), _among_top_five(row, wanted[i]), 0, normalizer, kld
+    return rows
+
+
+def _weigh_tails(logits: np.ndarray, heads: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """The only pass over whole rows: one at a time, so that it stays in the CPU's cache."""
+    rows, weights = np.zeros(len(logits), _ROW), np.empty(logits.shape[1], np.float32)
+    for i, row in enumerate(logits):
+        top = row.argmax()
+        np.exp(np.subtract(row, row[top], out=weights), out=weights)
+        weights[heads[i]] = 0
+        # The tail is summed by itself, since the total less the head would cancel.
+        rows[i] = top, top == wanted[i] or _among_top_five(row, wanted[i]), weights.sum(), 0, 0
+    return rows
+
+
+def _against_sketch(
+    reference: np.ndarray, logits: np.ndarray, by_rows: Callable[..., np.ndarray]
+) -> np.ndarray:
+    count, vocabulary = logits.shape
+    ids, log_p = reference["ids"].astype(np.intp), sketch.log_probs(reference)
+    # A token that only the baseline has is padding, and counts as agreed on.
+    held = np.isfinite(log_p) & (ids < vocabulary)
+    usable = np.where(held, ids, ids[:, :1] % vocabulary)
+    rows = by_rows(_weigh_tails, logits, usable[:, :HEAD], ids[:, 0])
+
+    peak = logits[np.arange(count), rows["top"]].astype(np.float64)
+    shifted = np.take_along_axis(logits, usable, axis=1) - peak[:, None]
+    total = rows["tail_weight"] + np.exp(shifted[:, :HEAD]).sum(axis=1, where=held[:, :HEAD])
+    log_ratio = np.where(held, log_p - shifted + np.log(total)[:, None], 0)
+    rows["normalizer"] = peak + np.log(total)
+    rows["kld"] = (np.exp(log_p[:, :HEAD]) * log_ratio[:, :HEAD]).sum(axis=1) + _tail_divergence(
+        log_ratio[:, HEAD:],
+        p_mass=reference["tail_mass"].astype(np.float64),
+        q_mass=np.maximum(rows["tail_weight"] / total, TINY_MASS),
+        rounding=reference["step"],
+    )
+    return rows
+
+
+def _tail_divergence(
+    log_ratio: np.ndarray, p_mass: np.ndarray, q_mass: np.ndarray, rounding: np.ndarray
+) -> np.ndarray:
+    """The tail's part of the KLD: exact for its total mass, and estimated within it."""
+    log_mass_ratio = np.log(np.maximum(p_mass, TINY_MASS) / q_mass)
+    x = np.where(p_mass[:, None] > 0, log_ratio - log_mass_ratio[:, None], 0)
+    # w has mean 0 and cancels most of the noise in x, unless the quant puts mass on tokens that
+    # were not drawn. That shows in w itself, and then the plain, unbiased mean of x is used.
+    w = np.expm1(-x)
+    w_mean, w_spread = w.mean(axis=1), w.std(axis=1)
+    w_error = w_spread / np.sqrt(DRAWS)
+    trusted = np.abs(w_mean) <= _STANDARD_ERRORS * w_error + rounding
+    trusted &= w_spread <= 2 * x.std(axis=1) + rounding
+    drift = np.sum(p_mass * w_mean, where=trusted)
+    drift_error = np.sqrt(np.sum((p_mass * w_error) ** 2, where=trusted))
+    drift_rounding = np.sum(p_mass * rounding, where=trusted) / np.sqrt(DRAWS)
+    if abs(drift) > _STANDARD_ERRORS * drift_error + drift_rounding:
+        trusted[:] = False
+    tail: np.ndarray = p_mass * (log_mass_ratio + x.mean(axis=1) + np.where(trusted, w_mean, 0))
+    return tail

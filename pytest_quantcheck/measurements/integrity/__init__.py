@@ -1,0 +1,1 @@
+"""What a quant must share with its baseline, whatever its precision."""

@@ -1,0 +1,108 @@
+"""What is wrong with a quant's file, whatever its KLD."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import islice
+
+from pytest_quantcheck.common.errors import ModelError, QuantcheckError
+from pytest_quantcheck.common.text import printable
+from pytest_quantcheck.inputs.corpus import Corpus
+from pytest_quantcheck.inputs.model_file import file_type
+from pytest_quantcheck.inputs.naming import short_name, type_in
+from pytest_quantcheck.measurements.integrity import identity, tokenizer
+from pytest_quantcheck.measurements.integrity.finding import Finding
+from pytest_quantcheck.measurements.integrity.metadata import compare_metadata
+from pytest_quantcheck.measurements.integrity.tensors import compare_tensors, tensor_errors
+from pytest_quantcheck.project.quant import Quant
+from pytest_quantcheck.project.source import Source
+
+_MOST_CORPUS_LINES = 20_000
+
+
+class Integrity:
+    def __init__(self, quant: Quant, corpora: Sequence[Corpus] = ()) -> None:
+        self.quant, self._corpora = quant, corpora
+        self._own, self._baseline = quant.source, quant.baseline.source
+
+    def findings(self) -> list[Finding]:
+        """All that the `accept` setting does not excuse."""
+        own, baseline, cache = self._own, self._baseline, self.quant.runtime.cache
+        found = [
+            *own.provenance(self._corpora),
+            *self._copies(),
+            *identity.overstated_name(type_in(own.path.name), own.header),
+            *identity.foreign_shards(own.file, own.header),
+            *compare_metadata(baseline.header, own.header),
+            *self._tokenizer_findings(),
+            *cache.remember(
+                cache.folder("integrity", baseline.sha256, own.sha256),
+                list[Finding],
+                lambda: list(compare_tensors(baseline.weights, own.weights)),
+            ),
+        ]
+        return [finding for finding in found if not self.quant.accepts(finding.key)]
+
+    def require_same_vocabulary(self) -> None:
+        """Distributions over different tokens cannot be compared."""
+        expected, found = self._baseline.header, self._own.header
+        if expected.metadata.get(tokenizer.TOKENS) == found.metadata.get(tokenizer.TOKENS):
+            return
+        if self.quant.accepts(tokenizer.TOKENS) and expected.real_tokens <= found.vocabulary_size:
+            return
+        cause = next(f for f in self._tokenizer_findings() if f.key == tokenizer.TOKENS)
+        raise ModelError(f"{self._own.label} cannot be compared with the baseline. {cause.message}")
+
+    def tensor_ranking(self, count: int = 3) -> str:
+        errors = tensor_errors(self._baseline.weights, self._own.weights)
+        lines = [f"  {printable(str(error))}" for error in errors[:count]]
+        return "\n".join(["The tensors furthest from what their type should give:", *lines])
+
+    def _tokenizer_findings(self) -> list[Finding]:
+        own, baseline = self._own, self._baseline
+        if tokenizer.tokenizer_hash(own.header) == tokenizer.tokenizer_hash(baseline.header):
+            return []
+        quoted = self._corpora if self.quant.settings.quote_corpus else ()
+        lines = (line for corpus in quoted for line in corpus.text.splitlines(keepends=True))
+        count = min(own.header.real_tokens, baseline.header.real_tokens)
+        changed = tokenizer.differing_tokens(baseline.vocabulary, own.vocabulary, count)[:20]
+        texts = [baseline.vocabulary.pieces[token].decode(errors="ignore") for token in changed]
+        expected = baseline.vocabulary.probes | baseline.tokenize(
+            [*texts, *islice(lines, _MOST_CORPUS_LINES)]
+        )
+        return list(
+            tokenizer.compare_tokenizers(
+                tokenizer.Side(baseline.header, baseline.vocabulary, expected),
+                tokenizer.Side(own.header, own.vocabulary, own.tokenize(list(expected))),
+            )
+        )
+
+    def _copies(self) -> Iterator[Finding]:
+        quant, own = self.quant, self._own
+        if quant.declared:
+            return
+        if not quant.baseline.stands_in and _same_weights(own, self._baseline):
+            yield Finding("copy", f"It is a copy of the baseline, {self._baseline.label}.")
+            return
+        name, named_type = short_name(own.path.name), type_in(own.path.name)
+        for other in (q.source for q in quant.neighbours if not q.declared and q.source.is_at_hand):
+            other_name, other_type = short_name(other.path.name), type_in(other.path.name)
+            if not name or not other_name or name == other_name:
+                continue
+            with suppress(QuantcheckError):  # The other's own tests report that.
+                stated = file_type(own.header)
+                if named_type == other_type:
+                    copied = (
+                        name != named_type and own.size == other.size and own.sha256 == other.sha256
+                    )
+                else:
+                    # A narrow model can give two types the same tensors, but not the same header.
+                    copied = named_type != stated == file_type(other.header) and _same_weights(
+                        own, other
+                    )
+                if copied:
+                    yield Finding("copy", f"It is a copy of {other.label} under another name.")
+
+
+def _same_weights(a: Source, b: Source) -> bool:
+    same_layout = identity.layout(a.header) == identity.layout(b.header)
+    return same_layout and a.weights.summaries == b.weights.summaries
