@@ -1,0 +1,32 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(CURDIR)/$(VENV)/bin
+
+# llama-cpp-python compiles llama.cpp when it is installed. This leaves out its image support.
+export CMAKE_ARGS ?= -DLLAVA_BUILD=OFF
+
+.PHONY: demo test lint setup
+
+demo: setup
+	$(BIN)/python example_project/download_model.py
+	cd example_project && $(BIN)/pytest --quantcheck -v \
+		--quantcheck-json=reports/quants.json \
+		--quantcheck-markdown=reports/quants.md \
+		--quantcheck-html=reports/quants.html
+
+test: lint
+	$(BIN)/pytest -n auto
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+setup: $(VENV)/installed
+
+$(VENV)/installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet "pip>=25.1"
+	$(BIN)/python -m pip install --quiet --editable . --group dev
+	touch $@

@@ -1,0 +1,1 @@
+"""A measurement and limits in, a verdict and a message out."""

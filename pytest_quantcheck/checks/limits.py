@@ -1,0 +1,89 @@
+"""The limits that hold for a quant: the defaults of its family, under the settings' own."""
+
+from pytest_quantcheck.checks.drift import held_metrics
+from pytest_quantcheck.checks.verdict import Limit
+from pytest_quantcheck.common.metrics import metric
+from pytest_quantcheck.inputs.model_file import bits_per_weight
+from pytest_quantcheck.inputs.naming import nominal_bits
+from pytest_quantcheck.project.project import Project
+from pytest_quantcheck.project.quant import Quant
+from pytest_quantcheck.results.catalog import KINDS, measurements_of
+from pytest_quantcheck.results.comparison import Comparison
+from pytest_quantcheck.results.measurement import Measurement
+
+# Healthy models differ tenfold, so these only tell broken from working. By nominal bits:
+# the highest mean KLD and the lowest top-token agreement on the built-in text.
+_FAMILIES = {
+    8: (0.05, 0.85),
+    6: (0.10, 0.80),
+    5: (0.25, 0.70),
+    4: (0.70, 0.55),
+    3: (1.00, 0.50),
+    2: (2.00, 0.35),
+    1: (4.50, 0.20),
+}
+
+
+def default_quality(bits: float, *, builtin_text: bool) -> dict[str, float]:
+    kld, top1 = _FAMILIES[max((family for family in _FAMILIES if family <= bits), default=1)]
+    if not builtin_text:  # Chats, long documents and rare languages read far higher.
+        kld, top1 = round(1.25 * kld + 0.3, 2), round(top1 - 0.1, 2)
+    return {"kld_mean": kld, "top1": top1}
+
+
+def _bits(quant: Quant) -> float:
+    """The coarser of its weights and its KV cache sets what to expect of it."""
+    weights = nominal_bits(quant.type or "") or bits_per_weight(quant.source.header) - 0.5
+    return min(weights, nominal_bits(quant.engine.kv_cache) or 16)
+
+
+def written_limits(quant: Quant, kind: str) -> dict[str, float | None]:
+    """Later tables win, and None lifts a limit."""
+    return {
+        name: value
+        for pattern, table in quant.settings.limits.items()
+        if quant.matches(pattern)
+        for name, value in table.items()
+        if metric(name).kind == kind
+    }
+
+
+def default_limits(measurement: Measurement) -> dict[str, float]:
+    if isinstance(measurement, Comparison):
+        builtin_text = measurement.data.corpus.is_builtin
+        return default_quality(_bits(measurement.quant), builtin_text=builtin_text)
+    return {}
+
+
+def limits_for(measurement: Measurement, kind: str) -> dict[str, Limit]:
+    written = written_limits(measurement.quant, kind)
+    defaults = {
+        name: Limit(value, "default") for name, value in default_limits(measurement).items()
+    }
+    return {name: limit for name, limit in defaults.items() if name not in written} | {
+        name: Limit(value, "settings") for name, value in written.items() if value is not None
+    }
+
+
+def kinds_to_check(quant: Quant) -> list[str]:
+    """Quality always, and the other measurements only where a limit asks for them."""
+    return [
+        kind
+        for kind in KINDS
+        if kind == "comparison" or any(v is not None for v in written_limits(quant, kind).values())
+    ]
+
+
+def kinds_to_snapshot(quant: Quant) -> dict[str, list[str]]:
+    """The metrics that the snapshot holds, by kind."""
+    held = held_metrics(quant.settings.snapshot)
+    by_kind = {kind: [name for name in held if metric(name).kind == kind] for kind in KINDS}
+    return {kind: names for kind, names in by_kind.items() if names}
+
+
+def validate_limits(project: Project) -> None:
+    """Refuse a pattern that matches nothing, and a limit whose measurement lacks a setting."""
+    project.select(list(project.settings.limits), f"{project.configuration.file}: limits")
+    for quant in project.quants.values():
+        for kind in (*kinds_to_check(quant), *kinds_to_snapshot(quant)):
+            measurements_of(kind, quant, project.corpora)

@@ -1,0 +1,30 @@
+"""The `quantcheck` command. Each subcommand is a module with a `register` function."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from pytest_quantcheck.cli import cache, compare, corpus, init, reference, report, snapshot
+from pytest_quantcheck.common.errors import CheckFailed, QuantcheckError, SettingsError
+from pytest_quantcheck.common.text import printable
+
+_COMMANDS = (init, snapshot, report, compare, corpus, reference, cache)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Exits as pytest does: 1 for a failure or an error, 2 for Ctrl-C, 4 for bad settings."""
+    parser = argparse.ArgumentParser(
+        prog="quantcheck", description="Tools around `pytest --quantcheck`, which runs the checks."
+    )
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for command in _COMMANDS:
+        command.register(commands)
+    arguments = parser.parse_args(argv)
+    try:
+        arguments.run(arguments)
+    except (QuantcheckError, CheckFailed) as error:
+        print("quantcheck:", "\n".join(map(printable, str(error).splitlines())), file=sys.stderr)
+        return 4 if isinstance(error, SettingsError) else 1
+    except KeyboardInterrupt:
+        return 2
+    return 0

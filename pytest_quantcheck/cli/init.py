@@ -1,0 +1,57 @@
+"""`quantcheck init`: commented settings for the models in this folder."""
+
+import argparse
+import glob
+import json
+from contextlib import closing
+from pathlib import Path, PurePosixPath
+
+import jinja2
+
+from pytest_quantcheck.cli.options import Commands, configuration_from, runtime_for, say
+from pytest_quantcheck.common.errors import SettingsError
+from pytest_quantcheck.common.files import write_text
+from pytest_quantcheck.inputs.naming import short_name
+from pytest_quantcheck.inputs.settings_file import SETTINGS_FILE
+from pytest_quantcheck.project.discovery import Finder, choose_baseline, sidecar
+
+
+def register(commands: Commands) -> None:
+    parser = commands.add_parser("init", help=f"write a commented {SETTINGS_FILE} for this folder")
+    parser.add_argument("--baseline", metavar="PATH", help="default: the F32, BF16 or F16 file")
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    configuration, folder = configuration_from(arguments), Path.cwd()
+    if configuration.file and configuration.root == folder:
+        raise SettingsError(f"{configuration.file} holds settings already, and is left as it is.")
+    baseline, advice = None, "Run `pytest --quantcheck`."
+    with closing(runtime_for(configuration)) as runtime:
+        finder = Finder(runtime, folder)
+        models = [source for source in finder.everything() if not sidecar(source)]
+        if arguments.baseline and configuration.settings.baseline:
+            baseline = finder.one(configuration.settings.baseline, "--baseline")
+        else:
+            try:
+                baseline = choose_baseline(models, folder)
+            except SettingsError as error:
+                advice = str(error)
+    quants = [source.label for source in models if source is not baseline]
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("pytest_quantcheck.cli", "."),
+        trim_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.filters["toml"] = lambda value: json.dumps(value, ensure_ascii=False)
+    text = environment.get_template("quantcheck.toml.jinja").render(
+        baseline=(arguments.baseline or baseline.label) if baseline else None,
+        globs=sorted({_glob_beside(PurePosixPath(label)) for label in quants}),
+        example=next(filter(None, (short_name(PurePosixPath(q).name) for q in quants)), "Q4_K_M"),
+    )
+    write_text(folder / SETTINGS_FILE, text)
+    say(f"Wrote {SETTINGS_FILE}. {advice}")
+
+
+def _glob_beside(model: PurePosixPath) -> str:
+    return str(PurePosixPath(glob.escape(str(model.parent)), f"*{model.suffix}"))

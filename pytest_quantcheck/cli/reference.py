@@ -1,0 +1,7 @@
+"""`quantcheck reference`, which is not built yet."""
+
+from pytest_quantcheck.cli.options import Commands
+
+
+def register(_: Commands) -> None:
+    pass

@@ -1,0 +1,48 @@
+"""`quantcheck snapshot`: changing the snapshot without running the models."""
+
+import argparse
+from pathlib import Path
+
+from pytest_quantcheck.checks.snapshot_update import update_snapshot
+from pytest_quantcheck.cli.options import Commands, add_config, configuration_from, say
+from pytest_quantcheck.common.errors import CheckFailed, SettingsError
+from pytest_quantcheck.common.record import Report
+from pytest_quantcheck.common.text import suggestion
+from pytest_quantcheck.storage.snapshot import Snapshot, snapshot_path
+
+
+def register(commands: Commands) -> None:
+    parser = commands.add_parser("snapshot", help="record another machine's run, or drop a quant")
+    actions = parser.add_subparsers(required=True, metavar="ACTION")
+    accepting = actions.add_parser("accept", help="record the results in --quantcheck-json reports")
+    accepting.add_argument("reports", nargs="+", type=Path, metavar="REPORT.json")
+    accepting.set_defaults(run=accept)
+    removing = actions.add_parser("remove", help="drop quants that are no longer shipped")
+    removing.add_argument("names", nargs="+", metavar="QUANT")
+    removing.set_defaults(run=remove)
+    for action in (accepting, removing):
+        add_config(action)
+
+
+def accept(arguments: argparse.Namespace) -> None:
+    configuration = configuration_from(arguments)
+    path, whole = snapshot_path(configuration), True
+    for report in [Report.read(file, "quantcheck report") for file in arguments.reports]:
+        update = update_snapshot(path, report, configuration.settings.snapshot)
+        say(*update.lines(path))
+        whole = whole and update.is_whole
+    if not whole:
+        raise CheckFailed("Not every quant was recorded in the snapshot.")
+
+
+def remove(arguments: argparse.Namespace) -> None:
+    path = snapshot_path(configuration_from(arguments))
+    snapshot = Snapshot.load(path)
+    known = {name for backend in snapshot.backends.values() for name in backend.quants}
+    for name in arguments.names:
+        if name not in known:
+            raise SettingsError(f"{path} has no quant {name!r}. {suggestion(name, sorted(known))}")
+        for backend in snapshot.backends.values():
+            backend.quants.pop(name, None)
+    snapshot.save(path)
+    say(f"Removed {', '.join(arguments.names)} from {path.name}.")

@@ -1,0 +1,48 @@
+"""The pytest plugin. This module only declares: the rest loads when --quantcheck is given."""
+
+import pytest
+
+pytest_plugins = ["pytest_quantcheck.plugin.fixtures"]
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    add = parser.getgroup("quantcheck", "checks of quantized GGUF models").addoption
+    add("--quantcheck", action="store_true", help="Check each quant against its baseline.")
+    add("--quantcheck-config", metavar="FILE", help="The settings. Default: quantcheck.toml.")
+    add("--quantcheck-baseline", metavar="PATH", help="The baseline, in place of the setting.")
+    for name, what in (("quant", "Quants"), ("corpus", "Evaluation text")):
+        add(
+            f"--quantcheck-{name}",
+            action="append",
+            metavar="GLOB",
+            help=f"{what}, in place of the setting. Repeatable.",
+        )
+    add("--quantcheck-chunks", type=int, metavar="N", help="Score the first N chunks of a corpus.")
+    add("--quantcheck-cache", metavar="FOLDER", help="Where references and results are cached.")
+    add("--quantcheck-json", metavar="FILE", help="Write the results as JSON.")
+    add("--quantcheck-markdown", metavar="FILE", help="Write a report for a model card.")
+    add("--quantcheck-html", metavar="FILE", help="Write a report with charts, as one page.")
+    add("--quantcheck-update", action="store_true", help="Record the results in the snapshot.")
+    add(
+        "--quantcheck-early-stop",
+        action="store_true",
+        default=None,
+        help="Score a random sample of chunks, until the verdict is clear.",
+    )
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line(
+        "markers",
+        "quant(*patterns, **settings): run on the matching quants only, with these settings.",
+    )
+    config.addinivalue_line("markers", "quantcheck_builtin: one of quantcheck's built-in checks.")
+    if config.getoption("quantcheck"):
+        from pytest_quantcheck.plugin.run import Run
+
+        config.pluginmanager.register(Run(config), "quantcheck-run")
+        return
+    # Without the switch these would do nothing, and a CI job would pass with nothing checked.
+    for name in ("update", "json", "markdown", "html"):
+        if config.getoption(f"quantcheck_{name}"):
+            raise pytest.UsageError(f"--quantcheck-{name} needs --quantcheck as well.")

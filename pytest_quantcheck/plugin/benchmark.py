@@ -1,0 +1,47 @@
+"""Handing the engine's timings to pytest-benchmark, for its table, JSON and comparisons.
+
+It has no call that takes samples. So it times a function which only moves a clock of ours.
+"""
+
+import pytest
+
+from pytest_quantcheck.results.latency import Latency, phase_seconds
+
+
+class Clock:
+    __name__ = "llama.cpp"
+
+    def __init__(self) -> None:
+        self.now = 0.0
+
+    def __call__(self) -> float:
+        return self.now
+
+    def __repr__(self) -> str:
+        return self.__name__
+
+
+def is_available(config: pytest.Config) -> bool:
+    """Under --benchmark-skip its fixture would skip the test, and a budget must still be judged."""
+    return config.pluginmanager.hasplugin("benchmark") and not config.getoption("benchmark_skip")
+
+
+def clock_mark(group: str, **options: object) -> pytest.MarkDecorator:
+    return pytest.mark.benchmark(**({"group": f"quantcheck {group}"} | options), timer=Clock())
+
+
+def submit(request: pytest.FixtureRequest, latency: Latency, *phases: str) -> None:
+    """One sample per round: the time that these phases took together."""
+    rounds = latency.rounds
+    mark = request.node.get_closest_marker("benchmark")
+    clock = mark and mark.kwargs.get("timer")
+    if not isinstance(clock, Clock):
+        return
+    samples = iter(map(sum, zip(*(phase_seconds(rounds, phase) for phase in phases), strict=True)))
+
+    def replay() -> None:
+        clock.now += next(samples, 0)
+
+    benchmark = request.getfixturevalue("benchmark")
+    benchmark.extra_info.update(latency.record().metrics, quant=latency.quant.name)
+    benchmark.pedantic(replay, rounds=len(rounds), iterations=1)

@@ -1,0 +1,84 @@
+"""In the process that runs tests: attaching what each one measured and judged to its reports."""
+
+from collections import Counter
+from collections.abc import Generator
+from contextlib import suppress
+
+import pytest
+
+from pytest_quantcheck.common.errors import QuantcheckError
+from pytest_quantcheck.common.text import printable
+from pytest_quantcheck.plugin.collection import is_ours, quant_of
+from pytest_quantcheck.project.journal import Journal
+from pytest_quantcheck.project.model import Model
+from pytest_quantcheck.project.project import Project
+from pytest_quantcheck.reports.assembly import Observation
+from pytest_quantcheck.results.size import Size
+
+OBSERVATION, IS_ERROR = "quantcheck_observation", "quantcheck_error"
+
+
+class Observer:
+    def __init__(self, project: Project) -> None:
+        self._project = project
+        self._journal = project.runtime.journal = Journal()
+        self._planned: Counter[str] = Counter()
+        self._loaded: set[Model] = set()
+
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        self._planned.update(quant.name for item in session.items if (quant := quant_of(item)))
+
+    def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        """Two models are in memory together only while a test uses both."""
+        uses_baseline = "baseline_model" in getattr(item, "fixturenames", ())
+        wanted = {quant_of(item), self._project.baseline if uses_baseline else None}
+        for model in self._loaded - wanted:
+            model.unload()
+        self._loaded = {model for model in wanted if model}
+
+    def pytest_sessionfinish(self) -> None:
+        for model in self._loaded:
+            model.unload()
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        if not is_ours(item):
+            return report
+        quant, error = quant_of(item), None
+        if call.excinfo and isinstance(call.excinfo.value, QuantcheckError):
+            # No xfail may swallow this: a model that cannot be checked did not fail as expected.
+            error = "\n".join(map(printable, str(call.excinfo.value).splitlines()))
+            report.outcome, report.longrepr = "failed", error
+            vars(report).pop("wasxfail", None)
+            setattr(report, IS_ERROR, True)
+        elif report.failed and call.when != "call":
+            error = f"{item.name} failed in its {call.when}."
+        ran = call.when == "call" and (not report.skipped or hasattr(report, "wasxfail"))
+        if quant and ran and not error:
+            with suppress(QuantcheckError):
+                _ = Size(quant).metrics
+        seen = Observation(
+            test=item.nodeid,
+            quant=quant.name if quant else None,
+            planned=self._planned[quant.name] if quant else 0,
+            finished=ran,
+            skipped=report.skipped and not ran,
+            failed=report.failed,
+            error=error,
+        )
+        seen.take(self._journal, pooling=len(self._project.corpora) > 1)
+        setattr(report, OBSERVATION, seen.model_dump_json())
+        if self._project.settings.junit_properties:
+            item.user_properties += _properties(seen)
+        return report
+
+
+def _properties(seen: Observation) -> list[tuple[str, object]]:
+    """Strings only: a numpy number here makes xdist lose the test's result."""
+    records = [m.record for m in seen.measurements if m.quant == seen.quant]
+    values = {name: value for record in records for name, value in record.metrics.items()}
+    sampled = [("sampled", "true")] if any(record.sampled for record in records) else []
+    return [*((name, str(value)) for name, value in values.items()), *sampled]

@@ -1,0 +1,117 @@
+"""In the main process: gathering the tests' observations into reports, and the exit status."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import pytest
+
+from pytest_quantcheck.checks.snapshot_gate import vanished_quants
+from pytest_quantcheck.checks.snapshot_update import update_snapshot
+from pytest_quantcheck.common.errors import QuantcheckError, SettingsError
+from pytest_quantcheck.common.files import refuse_to_overwrite_model
+from pytest_quantcheck.common.record import Report
+from pytest_quantcheck.common.text import printable
+from pytest_quantcheck.plugin.observer import IS_ERROR, OBSERVATION
+from pytest_quantcheck.project.project import Project
+from pytest_quantcheck.reports.assembly import Ledger, Observation
+from pytest_quantcheck.reports.outputs import RENDERERS, append_step_summary, write_reports
+from pytest_quantcheck.reports.terminal import terminal_lines
+from pytest_quantcheck.storage.snapshot import Snapshot, snapshot_path
+
+
+class Reporter:
+    def __init__(self, config: pytest.Config, project: Project) -> None:
+        self._config, self._project, self._ledger = config, project, Ledger(project)
+        self._paths = _report_paths(config, project)
+        self._report: Report | None = None
+        self._remarks: list[tuple[str, str | None]] = []
+        self._broke_down = False
+
+    def pytest_report_header(self) -> str:
+        project = self._project
+        return printable(
+            f"quantcheck: baseline {project.baseline.source.label}; "
+            f"quants {', '.join(project.quants) or 'none'}; text {', '.join(project.corpora)}"
+        )
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_report_teststatus(self, report: pytest.TestReport) -> tuple[str, str, str] | None:
+        """Models load on first use, so an error can come in any phase."""
+        return ("error", "E", "ERROR") if getattr(report, IS_ERROR, False) else None
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if text := vars(report).pop(OBSERVATION, None):
+            self._ledger.add(Observation.model_validate_json(text))
+        elif report.failed:
+            self._ledger.add_crash(report.nodeid)
+
+    def pytest_internalerror(self) -> None:
+        self._broke_down = True  # xdist drops such a worker, and would still exit with 0.
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, error: object) -> None:
+        self._broke_down |= error is not None
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        def fail(status: pytest.ExitCode, message: str) -> None:
+            self._remarks.append((message, "red"))
+            session.exitstatus = session.exitstatus or status
+
+        if self._broke_down:
+            fail(pytest.ExitCode.INTERNAL_ERROR, "A pytest worker died, so this run is not whole.")
+        self._report = report = self._ledger.report()
+        if not self._ledger.checked_anything:
+            reason = (
+                "no test that uses a model ran" if self._project.quants else "there is no quant"
+            )
+            fail(pytest.ExitCode.NO_TESTS_COLLECTED, f"Nothing was checked: {reason}.")
+        steps: list[Callable[[], None]] = [
+            lambda: write_reports(report, self._paths),
+            lambda: append_step_summary(report),
+        ]
+        if self._config.getoption("quantcheck_update"):
+            steps.append(lambda: self._update_snapshot(report, fail))
+        for step in steps:
+            try:
+                step()
+            except QuantcheckError as error:
+                fail(pytest.ExitCode.TESTS_FAILED, str(error))
+
+    def _update_snapshot(
+        self, report: Report, fail: Callable[[pytest.ExitCode, str], None]
+    ) -> None:
+        path = snapshot_path(self._project.configuration)
+        update = update_snapshot(path, report, self._project.settings.snapshot)
+        lines = [*update.lines(path), *vanished_quants(self._project, Snapshot.load(path))]
+        self._remarks += [(line, None) for line in lines]
+        if not update.is_whole:
+            fail(pytest.ExitCode.TESTS_FAILED, "Not every quant was recorded in the snapshot.")
+
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+        if not self._report:
+            return
+        terminalreporter.section("quantcheck")
+        lines = [
+            *terminal_lines(self._report, terminalreporter.config.get_terminal_writer().fullwidth),
+            *((printable(line), colour) for line, colour in self._remarks),
+        ]
+        for line, colour in lines:
+            terminalreporter.write_line(line, **({colour: True} if colour else {}))
+
+
+def _report_paths(config: pytest.Config, project: Project) -> dict[str, Path]:
+    """Checked now, so that a slip costs neither a long run nor one of the user's files."""
+    settings = project.configuration
+    corpus_files = (file for data in project.corpora.values() for file in data.corpus.files)
+    inputs = [settings.file, snapshot_path(settings), project.baseline.source.path, *corpus_files]
+    taken, paths = {path.resolve() for path in inputs if path}, {}
+    for form in RENDERERS:
+        if given := config.getoption(f"quantcheck_{form}"):
+            paths[form] = path = config.invocation_params.dir / Path(given).expanduser()
+            refuse_to_overwrite_model(path)
+            if path.is_dir() or path.resolve() in taken:
+                raise SettingsError(
+                    f"--quantcheck-{form}: {path} is a folder, or in use by this run."
+                )
+            taken.add(path.resolve())
+    return paths

@@ -1,0 +1,92 @@
+"""One run with --quantcheck: opens the project, and registers the plugin's parts."""
+
+import os
+from typing import Any
+
+import pytest
+
+from pytest_quantcheck.checks.limits import validate_limits
+from pytest_quantcheck.common.errors import QuantcheckError
+from pytest_quantcheck.inputs.settings_file import Configuration, configure
+from pytest_quantcheck.isolation.meter import Display
+from pytest_quantcheck.plugin.collection import Collection, named_paths
+from pytest_quantcheck.plugin.observer import Observer
+from pytest_quantcheck.plugin.reporter import Reporter
+from pytest_quantcheck.project.project import Project
+from pytest_quantcheck.project.runtime import Crew, Runtime
+from pytest_quantcheck.storage.snapshot import Snapshot, snapshot_path
+
+_CREW = "quantcheck_crew"
+
+
+class Run:
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._worker_input: dict[str, Any] | None = getattr(config, "workerinput", None)
+        self._collection: Collection | None = None
+        self._crews: dict[str, tuple[int, int]] = {}
+        # A copy of the real standard error, taken while pytest is not capturing it.
+        stream = os.fdopen(os.dup(2), "w", errors="backslashreplace")
+        config.add_cleanup(stream.close)
+        self._display = Display(stream, moving=stream.isatty() and self._worker_input is None)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionstart(self) -> None:
+        try:
+            self._start()
+        except QuantcheckError as error:
+            raise pytest.UsageError(f"quantcheck: {error}") from None
+
+    def _start(self) -> None:
+        config, configuration = self._config, self._configure()
+        only_looking = any(
+            config.getoption(name, False)
+            for name in ("collectonly", "setuponly", "showfixtures", "show_fixtures_per_test")
+        )
+        crew = Crew(*(self._worker_input or {}).get(_CREW, ()))
+        runtime = Runtime(configuration.settings, self._display, crew, writes=not only_looking)
+        config.add_cleanup(runtime.close)
+        self.project = project = Project(configuration, runtime)
+        path, updating = snapshot_path(configuration), config.getoption("quantcheck_update")
+        gated = updating or path.exists() or configuration.settings.snapshot.model_fields_set
+        validate_limits(project)
+        self._collection = Collection(
+            project, Snapshot.load(path) if gated else None, updating=updating
+        )
+        config.pluginmanager.register(self._collection)
+        config.pluginmanager.register(Observer(project))
+        if self._worker_input is None and not only_looking:
+            config.pluginmanager.register(Reporter(config, project))
+
+    def _configure(self) -> Configuration:
+        option, paths = self._config.getoption, named_paths(self._config)
+        flags = {
+            "baseline": option("quantcheck_baseline"),
+            "quants": option("quantcheck_quant"),
+            "corpus": option("quantcheck_corpus"),
+            "chunks": option("quantcheck_chunks"),
+            "cache": option("quantcheck_cache"),
+            # A snapshot is never written from a sample.
+            "early_stop": False if option("quantcheck_update") else option("quantcheck_early_stop"),
+        }
+        near = paths[0] if len(paths) == 1 else None
+        return configure(
+            self._config.invocation_params.dir, option("quantcheck_config"), flags, near
+        )
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        if self._collection and self._collection.misconfigured:
+            session.exitstatus = pytest.ExitCode.USAGE_ERROR
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_xdist_setupnodes(self, specs: list[Any]) -> None:
+        """Workers share CPUs and memory only with those on the same host."""
+        hosts = [spec.ssh or (spec.socket or "").rpartition(":")[0] for spec in specs]
+        for place, (spec, host) in enumerate(zip(specs, hosts, strict=True)):
+            self._crews[spec.id] = (hosts[:place].count(host), hosts.count(host))
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_configure_node(self, node: Any) -> None:
+        # A worker that replaces a dead one has a new id.
+        node.workerinput[_CREW] = self._crews.get(node.gateway.id, (0, len(self._crews)))

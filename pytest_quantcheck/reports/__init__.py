@@ -1,0 +1,1 @@
+"""The result record as a closing table, Markdown and HTML."""
