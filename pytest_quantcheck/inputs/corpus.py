@@ -38,10 +38,15 @@ class Corpus:
         return self.files == (_BUILTIN_FILE,)
 
     @cached_property
-    def text(self) -> str:
+    def texts(self) -> list[str]:
+        """One string per document or chat, or one per running text."""
         # llama-perplexity drops one final line feed.
         texts = (read_text(file, MAX_CORPUS_BYTES, CorpusError) for file in self.files)
-        return "\n".join(text.removesuffix("\n") for text in texts)
+        return [text.removesuffix("\n") for text in texts]
+
+    @cached_property
+    def text(self) -> str:
+        return "\n".join(self.texts)
 
     @cached_property
     def key(self) -> str:
