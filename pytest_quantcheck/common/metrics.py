@@ -20,6 +20,8 @@ class Unit(Enum):
     BYTES = "bytes"
     SECONDS = "seconds"
     RATE = "tokens/s"
+    TOKENS = "tokens"
+    COSINE = "cosine"
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,10 @@ class Metric:
                 return f"{value:.{3 + extra_digits}f}x"
             case Unit.NATS:
                 return _significant(value, 3 + extra_digits)
+            case Unit.TOKENS:
+                return f"{value:,.{1 + extra_digits}f}".removesuffix(".0")
+            case Unit.COSINE:
+                return f"{value:.{5 + extra_digits}f}"
             case Unit.NUMBER:
                 return _significant(value, 4 + extra_digits)
 
@@ -75,8 +81,8 @@ class Metric:
         limit = float(value)
         if not 0 <= limit < math.inf:
             raise ValueError(f"{self.name} takes a finite limit of 0 or more, not {written!r}")
-        if self.unit is Unit.SHARE and limit > 1:
-            raise ValueError(f"{self.name} is a share from 0 to 1, not {written!r}")
+        if self.unit in (Unit.SHARE, Unit.COSINE) and limit > 1:
+            raise ValueError(f"{self.name} is a {self.unit.value} from 0 to 1, not {written!r}")
         return limit
 
     def _read_unit(self, written: str) -> object:
@@ -128,6 +134,14 @@ METRICS = {
         Metric("token_latency_p50", "median token latency", "decode", Unit.SECONDS),
         Metric("token_latency_p95", "p95 token latency", "decode", Unit.SECONDS),
         Metric("token_latency_p99", "p99 token latency", "decode", Unit.SECONDS),
+        Metric("recall", "lowest recall", "recall", Unit.SHARE, True),
+        Metric("recall_mean", "mean recall", "recall", Unit.SHARE, True),
+        Metric("recall_drop", "largest drop in recall", "recall", Unit.SHARE),
+        Metric("first_divergent_token", "first divergent token", "generation", Unit.TOKENS, True),
+        Metric("ends_turn", "share of turns ended", "generation", Unit.SHARE, True),
+        Metric("cosine_mean", "mean cosine", "embeddings", Unit.COSINE, True),
+        Metric("cosine_min", "lowest cosine", "embeddings", Unit.COSINE, True),
+        Metric("neighbor_overlap", "neighbor overlap", "embeddings", Unit.SHARE, True),
     )
 }
 
