@@ -1,37 +1,70 @@
-"""The table of all quants and the words that explain it, for every format of report."""
+"""The tables of quants, for every format of report."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from pytest_quantcheck.common.metrics import metric
+from pytest_quantcheck.common.metrics import METRICS, Metric, Unit, metric
 from pytest_quantcheck.common.record import MeasurementRecord, QuantRecord, Report
-from pytest_quantcheck.common.text import shares
 
 # Each is shown if any quant has it. The heading comes with what it means.
 COLUMNS = {
     "file_size": ("Size", ""),
-    "bits_per_weight": ("Bits/weight", ""),
+    "bits_per_weight": ("Bits per weight", ""),
     "kld_mean": (
         "Mean KLD",
-        "how far the quant's next-token predictions are from the baseline's. "
+        "how far the quant's next-token predictions are from the baseline's (KL divergence). "
         "0 is identical, and lower is better.",
     ),
-    "kld_p99": ("p99 KLD", "the same, at the point that only the worst 1% of tokens exceed."),
+    "kld_p99": ("p99 KLD", "the rare, large slips. One token in 100 is further off than this."),
     "top1": ("Same top token", "how often both models would pick the same next token."),
-    "perplexity_ratio": ("PPL ratio", "how much more the text surprises the quant. 1 is no more."),
+    "perplexity_ratio": (
+        "Perplexity ratio",
+        "how much more the text surprises the quant than the baseline. 1 is no more.",
+    ),
+    "cosine_mean": (
+        "Mean cosine",
+        "how closely the quant's embeddings point the way of the baseline's. 1 is identical.",
+    ),
+    "cosine_min": ("Lowest cosine", "the same, for the text that fares worst."),
+    "neighbor_overlap": (
+        "Same neighbors",
+        "how many of a text's nearest texts are the same under both models.",
+    ),
+    "recall": ("Recall", "how much of a list in its prompt the quant can repeat."),
+    "recall_drop": ("Recall drop", "how much less of it than the baseline can."),
+    "first_divergent_token": (
+        "First divergence",
+        "how many tokens the quant writes before its text parts from the baseline's.",
+    ),
     "peak_memory": ("Memory", "the peak of a process that loads the quant and fills its context."),
-    "prefill_rate": ("Prefill", ""),
-    "decode_rate": ("Decode", ""),
+    "prefill_rate": ("Prefill", "how fast the quant reads a prompt."),
+    "decode_rate": ("Decode", "how fast it writes."),
 }
 SAMPLED_MARK = "~"
-_USUAL_SETTINGS = {"gpu_layers": -1, "flash_attention": None, "kv_cache": "f16", "batch": 512}
+_USUAL_SETTINGS = {
+    "gpu_layers": -1,
+    "flash_attention": None,
+    "kv_cache": "f16",
+    "batch": 512,
+    "chunk_tokens": 512,
+    "context": None,
+    "depth": 0,
+    "prompt_tokens": 512,
+    "chunks": None,
+}
+
+
+@dataclass(frozen=True)
+class Cell:
+    text: str = ""
+    missed: bool = False  # Whether this figure failed a check.
 
 
 @dataclass(frozen=True)
 class Row:
     label: str
     outcome: str  # Empty in a row that details the quant above it.
-    cells: list[str]
+    cells: list[Cell]
 
 
 @dataclass(frozen=True)
@@ -41,108 +74,98 @@ class Table:
 
     @property
     def headings(self) -> list[str]:
-        return ["Quant", "Result", *(COLUMNS[name][0] for name in self.metrics)]
+        return ["Quant", "Result", *(_column(name)[0] for name in self.metrics)]
 
     @property
     def legend(self) -> list[tuple[str, str]]:
-        return [COLUMNS[name] for name in self.metrics if COLUMNS[name][1]]
+        return [column for column in map(_column, self.metrics) if column[1]]
 
 
-def quant_table(report: Report) -> Table:
-    """Largest quant first. Below each: its corpora if several, and what markers measured."""
+def shown_metric(name: str) -> Metric:
+    """A report from a later release may hold a metric that this one does not know."""
+    try:
+        return metric(name)
+    except ValueError:
+        return Metric(name, name, "unknown", Unit.NUMBER)
+
+
+def _column(name: str) -> tuple[str, str]:
+    title = shown_metric(name).title
+    is_symbol = not title.partition(" ")[0].isalpha()  # As "p99" is.
+    return COLUMNS.get(name) or (title if is_symbol else title[:1].upper() + title[1:], "")
+
+
+def by_size(report: Report) -> list[QuantRecord]:
+    """Largest first."""
+    return sorted(report.quants, key=lambda quant: (-quant.metrics.get("file_size", 0), quant.name))
+
+
+def on_corpora(quant: QuantRecord) -> list[MeasurementRecord]:
+    """What was measured on a corpus under the configured settings."""
+    return [measured for measured in quant.measurements if measured.corpus and measured.configured]
+
+
+def corpora_of(quants: Iterable[QuantRecord]) -> list[str]:
+    return list(dict.fromkeys(str(m.corpus) for quant in quants for m in on_corpora(quant)))
+
+
+def measured_metrics(report: Report) -> list[str]:
+    """In the order of the metric table."""
     present = {name for quant in report.quants for name in quant.metrics}
     present |= {name for q in report.quants for m in q.measurements for name in m.metrics}
-    metrics = [name for name in COLUMNS if name in present]
+    return [*(name for name in METRICS if name in present), *sorted(present - METRICS.keys())]
 
-    def cells(values: Mapping[str, float], sampled: bool) -> list[str]:
-        return [
-            SAMPLED_MARK * (sampled and metric(name).kind == "comparison")
-            + metric(name).format(values[name])
-            if name in values
-            else ""
-            for name in metrics
-        ]
 
-    rows = []
-    for quant in sorted(report.quants, key=lambda quant: -quant.metrics.get("file_size", 0)):
-        rows.append(Row(quant.name, quant.outcome, cells(quant.metrics, quant.sampled)))
-        several = len({m.corpus for m in quant.measurements if m.corpus and m.configured}) > 1
-        for measured in quant.measurements:
-            shown = cells(measured.metrics, measured.sampled)
-            if any(shown) and (not measured.configured or (measured.corpus and several)):
-                rows.append(Row(describe(measured), "", shown))
-    return Table(metrics, rows)
+def quant_table(report: Report, also: Iterable[str] = ()) -> Table:
+    """The usual columns, any metric that has a limit, and any kind of metric that has no column."""
+    present = measured_metrics(report)
+    usual = [name for name in COLUMNS if name in present]
+    kinds = {shown_metric(name).kind for name in usual}
+    asked = {check.metric for quant in report.quants for check in quant.checks}.union(also)
+    others = [name for name in present if name in asked or shown_metric(name).kind not in kinds]
+    return _table(report, list(dict.fromkeys([*usual, *others])))
+
+
+def remaining_table(report: Report) -> Table:
+    """Every metric that `quant_table` leaves out."""
+    shown = set(quant_table(report).metrics)
+    return _table(report, [name for name in measured_metrics(report) if name not in shown])
+
+
+def _table(report: Report, names: Sequence[str]) -> Table:
+    several = len(corpora_of(report.quants)) > 1
+    rows = [row for quant in by_size(report) for row in _rows(quant, names, by_corpus=several)]
+    return Table(list(names), rows)
+
+
+def _rows(quant: QuantRecord, names: Sequence[str], *, by_corpus: bool) -> Iterator[Row]:
+    """The quant, and below it its corpora and what markers measured."""
+    missed = {(check.metric, check.value) for check in quant.checks if not check.passed}
+    sampled = {name for m in on_corpora(quant) if m.sampled for name in m.metrics}
+
+    def cell(name: str, value: float, is_sampled: bool) -> Cell:
+        text = SAMPLED_MARK * is_sampled + shown_metric(name).format(value)
+        return Cell(text, (name, value) in missed)
+
+    def row(label: str, outcome: str, cells: Mapping[str, Cell]) -> Row:
+        return Row(label, outcome, [cells.get(name, Cell()) for name in names])
+
+    own = {name: cell(name, value, name in sampled) for name, value in quant.metrics.items()}
+    yield row(quant.name, quant.outcome, own)
+    below: dict[tuple[str, str], dict[str, Cell]] = {}
+    for m in quant.measurements:
+        if not m.configured or (m.corpus and by_corpus):
+            cells = below.setdefault((describe(m), "" if m.configured else repr(m.settings)), {})
+            cells |= {name: cell(name, value, m.sampled) for name, value in m.metrics.items()}
+    for (label, _), cells in below.items():
+        if not cells.keys().isdisjoint(names):
+            yield row(label, "", cells)
 
 
 def describe(measured: MeasurementRecord) -> str:
     """Its corpus, and whatever a marker may have set."""
+    subject = measured.corpus or measured.kind
     if measured.configured:
-        return measured.corpus or measured.kind
-    usual = _USUAL_SETTINGS | {
-        "chunk_tokens": 512,
-        "context": None,
-        "depth": 0,
-        "prompt_tokens": 512,
-    }
-    marked = (f"{k}={v}" for k, v in measured.settings.items() if v != usual.get(k, v))
-    chunks = [f"chunks={measured.settings['chunks']}"] if "chunks" in measured.settings else []
-    return f"{measured.corpus or measured.kind} ({', '.join([*marked, *chunks]) or 'marker'})"
-
-
-def conditions(report: Report) -> str:
-    """What was compared with what, on which text and engine."""
-    scored: dict[str, MeasurementRecord] = {}
-    for measured in (m for quant in report.quants for m in quant.measurements):
-        if measured.corpus and measured.configured:
-            kept = scored.setdefault(measured.corpus, measured)
-            scored[measured.corpus] = max(kept, measured, key=lambda m: m.tokens)
-    texts = ", ".join(
-        f"{name} ({'up to ' * m.sampled}{m.tokens:,} tokens)" for name, m in scored.items()
-    )
-    return (
-        f"Compared with {report.baseline.file or report.baseline.name}"
-        + (f" on {texts}" if texts else "")
-        + f", with llama.cpp {report.engine.llama_cpp} on {report.engine.backend}."
-    )
-
-
-def caveats(report: Report) -> list[str]:
-    """What a reader must know before trusting the word "passed"."""
-    lines = list(report.notes)
-    if any(m.sampled for quant in report.quants for m in quant.measurements):
-        lines.append(
-            f"{SAMPLED_MARK} marks figures from a sample: early stopping scored part of the text."
-        )
-    if loose := [quant.name for quant in report.quants if _only_met_defaults(quant)]:
-        passed = sum(quant.outcome == "passed" for quant in report.quants)
-        which = "" if len(loose) == passed else f" ({', '.join(loose)})"
-        lines.append(
-            f'Passing the default limits{which} means "not broken", and no more. To hold quants to '
-            "their present quality, record a snapshot with --quantcheck-update."
-        )
-    return lines
-
-
-def _only_met_defaults(quant: QuantRecord) -> bool:
-    sources = {check.source for check in quant.checks if check.corpus}
-    return quant.outcome == "passed" and sources == {"default"}
-
-
-def problems(report: Report) -> list[str]:
-    """One line per error and per failed check."""
-    lines = [error.splitlines()[0] for error in report.baseline.errors]
-    lines += [check.message for check in report.baseline.checks if not check.passed]
-    for quant in report.quants:
-        lines += [f"{quant.name}: {error.splitlines()[0]}" for error in quant.errors]
-        failed = [check for check in quant.checks if not check.passed]
-        lines += ["Expected failure: " * c.expected_failure + c.message for c in failed]
-        if all(check.expected_failure for check in failed):
-            lines += [f"{quant.name}: {test} failed" for test in quant.failed_tests]
-    return list(dict.fromkeys(lines))
-
-
-def contents(report: Report) -> list[tuple[str, str]]:
-    """What each quant really holds: a "Q4_K_M" is often mostly something else."""
-    return [
-        (quant.name, shares(quant.tensor_types)) for quant in report.quants if quant.tensor_types
-    ]
+        return subject
+    marked = (f"{k}={v}" for k, v in measured.settings.items() if v != _USUAL_SETTINGS.get(k, v))
+    return f"{subject} ({', '.join(marked) or 'marker'})"

@@ -1,58 +1,105 @@
 """The closing table."""
 
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import zip_longest
 
 from tabulate import tabulate
 
 from pytest_quantcheck.common.record import Report
 from pytest_quantcheck.common.text import printable
-from pytest_quantcheck.reports.table import caveats, conditions, contents, problems, quant_table
+from pytest_quantcheck.reports.table import Row, Table, quant_table
+from pytest_quantcheck.reports.wording import caveats, conditions, contents, problems, tally
+
+Line = tuple[str, str | None]  # With its colour, if it has one.
 
 _COLOURS = {"passed": "green", "failed": "red", "error": "red", "not checked": "yellow"}
+_GAP = "  "
+_LEAST_ROOM = 36  # For figures, however long the names are.
 
 
-def terminal_lines(report: Report, width: int) -> Iterator[tuple[str, str | None]]:
-    """Each line with its colour, if it has one."""
+def terminal_lines(report: Report, width: int, also: Iterable[str] = ()) -> Iterator[Line]:
+    """`also` names metrics to show beside the usual ones."""
+    table = quant_table(report, also)
+    held = [f"  {quant.name} is {types}" for quant, types in contents(report)]
+    others = [f"{file}: not checked ({reason})" for file, reason in report.other_files.items()]
+    found = {p.message: "yellow" if p.expected else "red" for p in problems(report)}
 
-    def paragraph(text: str, colour: str | None = None) -> Iterator[tuple[str, str | None]]:
-        lines = textwrap.wrap(
-            printable(text),
-            width,
-            subsequent_indent="  ",
-            break_long_words=False,
-            break_on_hyphens=False,
-        )
-        return ((line, colour) for line in lines)
+    def wrapped(texts: Iterable[str], colour: str | None = None) -> list[Line]:
+        return [(line, colour) for text in texts for line in wrap(text, width)]
 
-    table = quant_table(report)
+    sections = [
+        wrapped([conditions(report)]),
+        *_blocks(table, width),
+        wrapped(f"{heading}: {meaning}" for heading, meaning in table.legend),
+        wrapped(["Weights by type:", *held] if held else []),
+        wrapped([*others, *caveats(report)]),
+        [line for message, colour in found.items() for line in wrapped([message], colour)],
+    ]
+    for section in filter(None, sections):
+        yield from section
+        yield "", None
+    yield tally(report), None
+
+
+def wrap(text: str, width: int) -> list[str]:
+    indent = " " * (len(text) - len(text.lstrip(" ")) + 2)
+    return textwrap.wrap(
+        printable(text),
+        max(width, _LEAST_ROOM),
+        subsequent_indent=indent,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+
+
+def _blocks(table: Table, width: int) -> Iterator[list[Line]]:
+    """Columns that do not fit go in another block, under the same names."""
+    if not table.rows:
+        return
     rows = [
-        [printable(row.label if row.outcome else f"  {row.label}"), row.outcome, *row.cells]
+        [printable(row.label if row.outcome else f"  {row.label}"), row.outcome]
+        + [cell.text for cell in row.cells]
         for row in table.rows
     ]
-    if rows:
+    headings = [[printable(heading)] for heading in table.headings]
+    figures = [max(map(len, column)) for column in zip(*rows, strict=True)]
+
+    def widths(columns: Iterable[int]) -> int:
+        return sum(max(figures[i], *map(len, headings[i])) + len(_GAP) for i in columns) - len(_GAP)
+
+    if widths(range(len(headings))) > width:
+        headings = [_folded(*pair) for pair in zip(headings, figures, strict=True)]
+    blocks, room = [[0, 1]], max(width, widths([0, 1]) + _LEAST_ROOM)
+    for column in range(2, len(headings)):
+        if widths([*blocks[-1], column]) > room:
+            blocks.append([0])
+        blocks[-1].append(column)
+    for block in blocks:
+        top = [*zip_longest(*(reversed(headings[i]) for i in block), fillvalue="")][::-1]
+        top.append(tuple("-" * widths([i]) for i in block))
+        body = [
+            ([cells[i] for i in block], _colour(row))
+            for row, cells in zip(table.rows, rows, strict=True)
+            if row.outcome or any(cells[i] for i in block[1:])
+        ]
         text = tabulate(
-            rows,
-            table.headings,
-            colalign=["left", "left", *["right"] * len(table.metrics)],
+            [*top, *(cells for cells, _ in body)],  # As headers they would be padded.
+            tablefmt="plain",
+            colalign=["left" if i < 2 else "right" for i in block],
             disable_numparse=True,
             preserve_whitespace=True,
         )
-        colours = [None, None, *(_COLOURS.get(row.outcome) for row in table.rows)]
-        yield from zip(text.splitlines(), colours, strict=True)
-        yield "", None
-    if found := problems(report):
-        for problem in found:
-            yield from paragraph(problem, "yellow" if problem.startswith("Expected") else "red")
-        yield "", None
-    yield from paragraph(conditions(report))
-    for heading, meaning in table.legend:
-        yield from paragraph(f"{heading}: {meaning}")
-    if held := contents(report):
-        yield from paragraph(
-            f"Weights by type: {'; '.join(f'{name} is {types}' for name, types in held)}."
-        )
-    for file, reason in report.other_files.items():
-        yield from paragraph(f"{file}: not checked ({reason})")
-    for caveat in caveats(report):
-        yield from paragraph(caveat)
+        colours = [*(None for _ in top), *(colour for _, colour in body)]
+        yield list(zip(text.split("\n"), colours, strict=True))
+
+
+def _folded(heading: Sequence[str], width: int) -> list[str]:
+    """On two lines, if that makes its column narrower."""
+    words = heading[0].split(" ")
+    folds = [[" ".join(words[:i]), " ".join(words[i:])] for i in range(1, len(words))]
+    return min([list(heading), *folds], key=lambda lines: max(width, *map(len, lines)))
+
+
+def _colour(row: Row) -> str | None:
+    return _COLOURS.get(row.outcome) or ("red" if any(c.missed for c in row.cells) else None)

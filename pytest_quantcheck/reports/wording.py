@@ -1,0 +1,127 @@
+"""The sentences around the table, for every format of report."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import PureWindowsPath
+
+from pytest_quantcheck.common.record import Check, MeasurementRecord, QuantRecord, Report
+from pytest_quantcheck.common.text import counted, shares
+from pytest_quantcheck.reports.table import SAMPLED_MARK, by_size, on_corpora, shown_metric
+
+_COUNTING_CHECKS = ("integrity", "snapshot", "baseline")
+_LIMITS = {"default": "default limit", "snapshot": "snapshot's limit"}
+
+
+@dataclass(frozen=True)
+class Problem:
+    message: str  # It may quote a corpus, or name a folder of this machine.
+    public: str  # Made of names and numbers alone.
+    expected: bool = False
+
+
+def file_name(file: str) -> str:
+    """Without its folders, if they are those of one machine."""
+    path = PureWindowsPath(file)  # It knows both kinds of slash.
+    return path.name if path.anchor else file
+
+
+def conditions(report: Report) -> str:
+    """What was compared with what, on which text and engine."""
+    scored: dict[str | None, MeasurementRecord] = {}
+    for measured in (m for quant in report.quants for m in on_corpora(quant)):
+        kept = scored.setdefault(measured.corpus, measured)
+        scored[measured.corpus] = max(kept, measured, key=lambda m: m.tokens)
+    texts = ", ".join(
+        f"{name} ({'up to ' * m.sampled}{m.tokens:,} tokens)" for name, m in scored.items()
+    )
+    return (
+        f"Compared with the baseline {file_name(report.baseline.file or report.baseline.name)}"
+        + (f" on {texts}" if texts else "")
+        + f", with llama.cpp {report.engine.llama_cpp} on {report.engine.backend}."
+    )
+
+
+def tally(report: Report) -> str:
+    outcomes = [quant.outcome for quant in report.quants]
+    words = {"passed": "passed", "failed": "failed", "error": "with an error"}
+    parts = [
+        f"{outcomes.count(outcome)} {words.get(outcome, outcome)}"
+        for outcome in ("passed", "failed", "error", "not checked")
+        if outcome in outcomes
+    ]
+    return f"{counted(len(outcomes), 'quant')}: {', '.join(parts)}." if parts else "No quants."
+
+
+def caveats(report: Report) -> list[str]:
+    """What a reader must know before trusting the word "passed"."""
+    lines = list(report.notes)
+    if any(m.sampled for quant in report.quants for m in quant.measurements):
+        lines.append(
+            f"{SAMPLED_MARK} marks figures from a sample: early stopping scored part of the text."
+        )
+    if loose := [quant.name for quant in by_size(report) if _only_met_defaults(quant)]:
+        passed = sum(quant.outcome == "passed" for quant in report.quants)
+        which = "" if len(loose) == passed else f" ({', '.join(loose)})"
+        lines.append(
+            f'Passing the default limits{which} means "not broken", and no more. To hold quants to '
+            "their present quality, record a snapshot with --quantcheck-update."
+        )
+    return lines
+
+
+def _only_met_defaults(quant: QuantRecord) -> bool:
+    sources = {check.source for check in quant.checks if check.corpus}
+    return quant.outcome == "passed" and sources == {"default"}
+
+
+def problems(report: Report) -> list[Problem]:
+    """One per error and per failed check."""
+    found = [
+        Problem(_first_line(error), "An error stopped a check of the baseline.")
+        for error in report.baseline.errors
+    ]
+    found += [_missed("The baseline", c) for c in report.baseline.checks if not c.passed]
+    for quant in by_size(report):
+        found += _problems_of(quant)
+    return list(dict.fromkeys(found))
+
+
+def _problems_of(quant: QuantRecord) -> Iterator[Problem]:
+    name = quant.name
+    for error in quant.errors:
+        yield Problem(f"{name}: {_first_line(error)}", f"{name}: an error stopped a check.")
+    failed = [check for check in quant.checks if not check.passed]
+    yield from (_missed(name, check) for check in failed)
+    if all(check.expected_failure for check in failed):
+        for test in quant.failed_tests:
+            function = test.partition("::")[2].partition("[")[0]  # Parameters can be any text.
+            yield Problem(f"{name}: {test} failed", f"{name}: {function or 'a test'} failed.")
+
+
+def _first_line(text: str) -> str:
+    return text.partition("\n")[0]
+
+
+def _missed(name: str, check: Check) -> Problem:
+    subject = f"{name} on {check.corpus}" if check.corpus else name
+    if check.metric in _COUNTING_CHECKS:
+        public = f"{subject} failed the {check.metric} check."
+    else:
+        public = f"{subject}: {shortfall(check)}."
+    prefix = "Expected failure: " * check.expected_failure
+    return Problem(prefix + (check.message or public), prefix + public, check.expected_failure)
+
+
+def shortfall(check: Check) -> str:
+    wanted = shown_metric(check.metric)
+    value, limit = wanted.format_apart(check.value, check.limit)
+    side = "under" if check.value < check.limit else "over"
+    return (
+        f"{wanted.title} is {SAMPLED_MARK * check.sampled}{value}, "
+        f"{side} the {_LIMITS.get(check.source, 'limit')} of {limit}"
+    )
+
+
+def contents(report: Report) -> list[tuple[QuantRecord, str]]:
+    """What each quant really holds: a "Q4_K_M" is often mostly something else."""
+    return [(quant, shares(quant.tensor_types)) for quant in by_size(report) if quant.tensor_types]
