@@ -1,7 +1,98 @@
-"""`quantcheck report`, which is not built yet."""
+"""`quantcheck report`: the reports of one run or several, without running a model."""
 
-from pytest_quantcheck.cli.options import Commands
+import argparse
+import os
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+from pytest_quantcheck.cli.options import Commands, say
+from pytest_quantcheck.common.errors import CheckFailed, SettingsError
+from pytest_quantcheck.common.files import refuse_to_overwrite_model
+from pytest_quantcheck.common.metrics import metric
+from pytest_quantcheck.common.record import Report
+from pytest_quantcheck.reports.merge import merge, read_report
+from pytest_quantcheck.reports.outputs import RENDERERS, write_reports
+from pytest_quantcheck.reports.ranking import smallest_within
+from pytest_quantcheck.reports.terminal import terminal_lines, wrap
 
 
-def register(_: Commands) -> None:
-    pass
+def register(commands: Commands) -> None:
+    parser = commands.add_parser(
+        "report",
+        help="merge runs, write their reports, or name the smallest quant within limits",
+        epilog="Exits with 0 if every quant passed or, with --limit, if one meets the limits; "
+        "with 4 if the runs cannot be ranked together; and otherwise with 1.",
+    )
+    parser.add_argument(
+        "reports", nargs="+", type=Path, metavar="REPORT.json", help="from --quantcheck-json"
+    )
+    for form in RENDERERS:
+        parser.add_argument(f"--{form}", type=Path, metavar="FILE", help="write the report there")
+    parser.add_argument(
+        "--limit",
+        action="append",
+        default=[],
+        metavar="METRIC=VALUE",
+        help="such as kld_mean=0.07 or top1=85%%; repeatable, and held on each corpus",
+    )
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    limits, outputs = dict(map(_limit, arguments.limit)), _outputs(arguments)
+    report = merge({str(path): read_report(path) for path in arguments.reports})
+    width = shutil.get_terminal_size().columns
+    say(*(line for line, _ in terminal_lines(report, width, also=limits)))
+    if limits:
+        choice = smallest_within(report, limits)
+        lines = (
+            line for text in (*choice.passed_over, choice.answer) for line in wrap(text, width)
+        )
+        say("", *lines)
+        report.notes = list(dict.fromkeys([*report.notes, choice.answer]))
+        failure = None if choice.quant else "No quant meets the limits."
+    else:
+        failure = _failure(report)
+    write_reports(report, outputs)
+    if failure:
+        raise CheckFailed(failure)
+
+
+def _failure(report: Report) -> str | None:
+    if report.baseline.errors or not all(check.passed for check in report.baseline.checks):
+        return "The baseline did not pass its checks."
+    if unpassed := [quant.name for quant in report.quants if quant.outcome != "passed"]:
+        return f"Not every quant passed: {', '.join(unpassed)}."
+    return None if report.quants else "Nothing was checked: there is no quant."
+
+
+def _limit(written: str) -> tuple[str, float]:
+    name, equals, text = (part.strip() for part in written.partition("="))
+    value: str | float = text
+    with suppress(ValueError):
+        value = float(text)
+    try:
+        if not equals or name.endswith(("<", ">")):
+            raise ValueError("write it as METRIC=VALUE, such as kld_mean=0.07")
+        return name, metric(name).parse_limit(value)
+    except ValueError as error:
+        raise SettingsError(f"--limit {written}: {error}") from None
+
+
+def _outputs(arguments: argparse.Namespace) -> dict[str, Path]:
+    taken, outputs = list(arguments.reports), {}
+    for form in RENDERERS:
+        if given := getattr(arguments, form):
+            outputs[form] = path = given.expanduser()
+            refuse_to_overwrite_model(path)
+            if any(_is_same(path, other) for other in taken):
+                raise SettingsError(f"--{form}: {path} is an input, or another output.")
+            taken.append(path)
+    return outputs
+
+
+def _is_same(a: Path, b: Path) -> bool:
+    with suppress(OSError):
+        return a.samefile(b)  # It sees through letter case, where the file system does.
+    return os.path.realpath(a) == os.path.realpath(b)

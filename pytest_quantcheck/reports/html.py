@@ -1,7 +1,38 @@
-"""A report to paste in a model card or a pull request."""
+"""One page that holds all it needs: no script, and nothing from the network."""
 
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from pytest_quantcheck.common.metrics import metric
 from pytest_quantcheck.common.record import Report
+from pytest_quantcheck.common.text import printable
+from pytest_quantcheck.reports import figures, table, wording
 
 
 def render_html(report: Report) -> str:
-    raise NotImplementedError
+    templates = Environment(
+        loader=PackageLoader("pytest_quantcheck.reports"),
+        autoescape=True,
+        finalize=_visible,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    templates.filters |= {
+        "shade": figures.shade,
+        "heading": table.heading,
+        "kld": metric("kld_mean").format,
+    }
+    return templates.get_template("page.html.jinja").render(
+        report=report,
+        wording=wording,
+        table=table.quant_table(report),
+        remaining=table.remaining_table(report),
+        figures=figures.Figures(report),
+        shade_steps=figures.SHADE_STEPS,
+    )
+
+
+def _visible(value: object) -> object:
+    """A token may be a line break, or a mark that turns the text after it around."""
+    return printable(value) if type(value) is str else value  # Markup is the templates' own.

@@ -30,12 +30,16 @@ COLUMNS = {
         "Same neighbors",
         "how many of a text's nearest texts are the same under both models.",
     ),
-    "recall": ("Recall", "how much of a list in its prompt the quant can repeat."),
-    "recall_drop": ("Recall drop", "how much less of it than the baseline can."),
+    "recall": (
+        "Recall",
+        "how much of a list in its prompt the quant repeats, at its worst length.",
+    ),
+    "recall_drop": ("Recall drop", "how far it falls behind the baseline in that, at most."),
     "first_divergent_token": (
         "First divergence",
         "how many tokens the quant writes before its text parts from the baseline's.",
     ),
+    "ends_turn": ("Ends turn", "how often the quant ends its answer, where the baseline does."),
     "peak_memory": ("Memory", "the peak of a process that loads the quant and fills its context."),
     "prefill_rate": ("Prefill", "how fast the quant reads a prompt."),
     "decode_rate": ("Decode", "how fast it writes."),
@@ -89,10 +93,13 @@ def shown_metric(name: str) -> Metric:
         return Metric(name, name, "unknown", Unit.NUMBER)
 
 
-def _column(name: str) -> tuple[str, str]:
-    title = shown_metric(name).title
+def heading(title: str) -> str:
     is_symbol = not title.partition(" ")[0].isalpha()  # As "p99" is.
-    return COLUMNS.get(name) or (title if is_symbol else title[:1].upper() + title[1:], "")
+    return title if is_symbol else title[:1].upper() + title[1:]
+
+
+def _column(name: str) -> tuple[str, str]:
+    return COLUMNS.get(name) or (heading(shown_metric(name).title), "")
 
 
 def by_size(report: Report) -> list[QuantRecord]:

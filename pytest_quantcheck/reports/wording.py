@@ -4,7 +4,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import PureWindowsPath
 
-from pytest_quantcheck.common.record import Check, MeasurementRecord, QuantRecord, Report
+from pytest_quantcheck.common.metrics import Metric
+from pytest_quantcheck.common.record import (
+    Check,
+    LimitSource,
+    MeasurementRecord,
+    QuantRecord,
+    Report,
+)
 from pytest_quantcheck.common.text import counted, shares
 from pytest_quantcheck.reports.table import SAMPLED_MARK, by_size, on_corpora, shown_metric
 
@@ -107,18 +114,23 @@ def _missed(name: str, check: Check) -> Problem:
     if check.metric in _COUNTING_CHECKS:
         public = f"{subject} failed the {check.metric} check."
     else:
-        public = f"{subject}: {shortfall(check)}."
+        wanted = shown_metric(check.metric)
+        missed = shortfall(
+            wanted, check.value, check.limit, sampled=check.sampled, source=check.source
+        )
+        public = f"{subject}: {missed}."
     prefix = "Expected failure: " * check.expected_failure
     return Problem(prefix + (check.message or public), prefix + public, check.expected_failure)
 
 
-def shortfall(check: Check) -> str:
-    wanted = shown_metric(check.metric)
-    value, limit = wanted.format_apart(check.value, check.limit)
-    side = "under" if check.value < check.limit else "over"
+def shortfall(
+    wanted: Metric, value: float, limit: float, *, sampled: bool, source: LimitSource = "test"
+) -> str:
+    shown, bound = wanted.format_apart(value, limit)
+    side = "under" if value < limit else "over"
     return (
-        f"{wanted.title} is {SAMPLED_MARK * check.sampled}{value}, "
-        f"{side} the {_LIMITS.get(check.source, 'limit')} of {limit}"
+        f"{wanted.title} is {SAMPLED_MARK * sampled}{shown}, "
+        f"{side} the {_LIMITS.get(source, 'limit')} of {bound}"
     )
 
 

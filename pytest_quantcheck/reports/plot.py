@@ -1,0 +1,131 @@
+"""The geometry of charts. Places are percentages, so that text keeps its size at any width."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+
+_LEAST, _MOST = 1e-6, 1e6  # A logarithmic axis draws what lies beyond these at its ends.
+_NARROWEST = (270, 300)  # The plot in pixels, on a phone.
+_LETTER, _LINE, _DOT = 7, 13, 6
+
+Box = tuple[float, float, float, float]
+
+
+@dataclass(frozen=True)
+class Axis:
+    title: str
+    ticks: Sequence[tuple[float, str]]  # It runs from the first of these to the last.
+    scale: Callable[[float], float] = float
+
+    def place(self, value: float) -> float:
+        low, high = self.scale(self.ticks[0][0]), self.scale(self.ticks[-1][0])
+        return round(100 * min(max((self.scale(value) - low) / (high - low), 0), 1), 2)
+
+
+def linear_axis(
+    title: str, values: Iterable[float], label: Callable[[float], str] = "{:,g}".format
+) -> Axis:
+    bounded = [min(max(value, -1e15), 1e15) for value in values]
+    low, high = min(bounded, default=0), max(bounded, default=1)
+    if high - low <= 1e-4 * max(abs(high), 1e-6):
+        low, high = low - 0.1 * abs(low), high + (0.1 * abs(high) or 1)
+    rough = max((high - low) / 5, 1e-12)
+    power = 10 ** math.floor(math.log10(rough))
+    step = next(power * factor for factor in (1, 2, 5, 10, 20) if power * factor >= rough)
+    first = math.floor(low / step)
+    steps = range(first, max(math.ceil(high / step), first + 1) + 1)
+    return Axis(title, [(i * step, label(i * step)) for i in steps])
+
+
+def log_axis(
+    title: str, values: Iterable[float], label: Callable[[float], str] = "{:g}".format
+) -> Axis:
+    def scale(value: float) -> float:
+        return math.log10(min(max(value, _LEAST), _MOST))
+
+    values = list(values) or [1]
+    first = math.floor(scale(min(values)))
+    last = max(math.ceil(scale(max(values))), first + 1)
+    factors = (1, 3) if last - first < 4 else (1,)
+    marks = [factor * 10.0**power for power in range(first, last) for factor in factors]
+    ticks = [(mark, label(mark)) for mark in (*marks, 10.0**last)]
+    if min(values) < _LEAST:
+        ticks[0] = (_LEAST, f"\N{ALMOST EQUAL TO}{label(0)}")
+    return Axis(title, ticks, scale)
+
+
+@dataclass(frozen=True)
+class Point:
+    x: float
+    y: float
+    tip: str
+
+
+@dataclass(frozen=True)
+class Series:
+    name: str
+    style: str
+    points: Sequence[Point]
+
+
+@dataclass(frozen=True)
+class Label:
+    point: Point
+    text: str
+    anchor: str
+    dx: float
+    dy: float
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    caption: str
+    x: Axis
+    y: Axis
+    series: Sequence[Series]
+    labels: Sequence[Label] = field(default=())
+
+
+def finite(series: Iterable[Series]) -> list[Series]:
+    """Only what can be drawn."""
+    kept = (replace(s, points=[p for p in s.points if math.isfinite(p.x + p.y)]) for s in series)
+    return [s for s in kept if s.points]
+
+
+def place_labels(x: Axis, y: Axis, dots: Sequence[Series]) -> list[Label]:
+    """Each name beside its dot, clear of the others on the narrowest screen, or not at all."""
+    width, height = _NARROWEST
+    centres = [
+        (x.place(dot.points[0].x) * width / 100, (100 - y.place(dot.points[0].y)) * height / 100)
+        for dot in dots
+    ]
+    taken: list[Box] = [(cx - _DOT, cy - _DOT, cx + _DOT, cy + _DOT) for cx, cy in centres]
+    labels = []
+    for dot, (cx, cy) in zip(dots, centres, strict=True):
+        text = dot.name if len(dot.name) <= 18 else f"\N{HORIZONTAL ELLIPSIS}{dot.name[-17:]}"
+        length = _LETTER * len(text)
+        for anchor, dx, dy in _SIDES:
+            left = cx + dx - length * ("start", "middle", "end").index(anchor) / 2
+            box = (left, cy + dy - _LINE / 2, left + length, cy + dy + _LINE / 2)
+            inside = left >= 0 and box[2] <= width + _LINE and box[3] <= height
+            if inside and not any(_overlap(box, other) for other in taken):
+                taken.append(box)
+                labels.append(Label(dot.points[0], text, anchor, dx, dy))
+                break
+    return labels
+
+
+_SIDES = [
+    ("start", 9, 0),
+    ("end", -9, 0),
+    *(
+        (anchor, dx, dy)
+        for dy in (-13, 13)
+        for anchor, dx in (("middle", 0), ("start", 2), ("end", -2))
+    ),
+]
+
+
+def _overlap(a: Box, b: Box) -> bool:
+    return a[0] < b[2] and b[0] < a[2] and a[1] < b[3] and b[1] < a[3]
