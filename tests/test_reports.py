@@ -215,7 +215,7 @@ def test_the_usual_table_is_one_block_in_80_columns():
 
     (row,) = [line for line in as_terminal(record, 80).splitlines() if line.startswith("IQ3")]
 
-    assert row.split()[1:] == "passed 999 MiB 4.500 0.00123 0.00615 99.9% 1.010x".split(" ")
+    assert " ".join(row.split()) == "IQ3_XXS passed 999 MiB 4.500 0.00123 0.00615 99.9% 1.010x"
 
 
 @pytest.mark.parametrize(
