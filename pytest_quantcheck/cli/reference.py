@@ -1,7 +1,64 @@
-"""`quantcheck reference`, which is not built yet."""
+"""`quantcheck reference`: writing a file that stands in for the baseline on other machines."""
 
-from pytest_quantcheck.cli.options import Commands
+import argparse
+from contextlib import closing
+from pathlib import Path
+
+from pytest_quantcheck.cli.options import (
+    Commands,
+    add_project_options,
+    configuration_from,
+    open_project,
+    runtime_for,
+    say,
+)
+from pytest_quantcheck.common.text import counted, size
+from pytest_quantcheck.project.discovery import Finder, sidecar
+from pytest_quantcheck.project.export_file import Manifest
+from pytest_quantcheck.project.exporting import export_reference, import_reference
+from pytest_quantcheck.project.project import Project
 
 
-def register(_: Commands) -> None:
-    pass
+def register(commands: Commands) -> None:
+    parser = commands.add_parser("reference", help="write a file that stands in for the baseline")
+    actions = parser.add_subparsers(required=True, metavar="ACTION")
+    exporting = actions.add_parser("export", help="from the baseline model")
+    exporting.set_defaults(run=export)
+    importing = actions.add_parser("import", help="from llama-perplexity --kl-divergence-base")
+    importing.add_argument("source", type=Path, metavar="FILE.kld")
+    importing.set_defaults(run=import_)
+    for action in (exporting, importing):
+        action.add_argument(
+            "output", nargs="?", type=Path, default=Path("reference.h5"), metavar="OUT.h5"
+        )
+        add_project_options(action)
+
+
+def export(arguments: argparse.Namespace) -> None:
+    with _open(arguments) as project:
+        _tell(arguments.output, export_reference(project, arguments.output.resolve()))
+
+
+def import_(arguments: argparse.Namespace) -> None:
+    with _open(arguments) as project:
+        source, output = arguments.source.absolute(), arguments.output.resolve()
+        _tell(arguments.output, import_reference(project, source, output))
+
+
+def _open(arguments: argparse.Namespace) -> Project:
+    """The baseline is all that is needed, and a folder's only model is its own baseline."""
+    configuration = configuration_from(arguments)
+    if configuration.settings.baseline:
+        return open_project(arguments, quants=[])
+    with closing(runtime_for(configuration)) as runtime:
+        found = Finder(runtime, configuration.root).everything()
+        models = [source for source in found if not sidecar(source)]
+    lone = len(models) == 1 and configuration.settings.quants is None
+    return open_project(arguments, **({"baseline": models[0].path} if lone else {}))
+
+
+def _tell(path: Path, manifest: Manifest) -> None:
+    held = ", ".join(f"{counted(c.chunks, 'chunk')} of {c.name}" for c in manifest.corpora)
+    say(f"Wrote {path} ({size(path.stat().st_size)}): {manifest.name} on {held}.")
+    say(*manifest.caveats)
+    say(f'To use it, set baseline = "{path.as_posix()}", or pass --quantcheck-baseline.')

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from pytest_quantcheck.common.text import counted, size
 from pytest_quantcheck.engine.options import EngineOptions
 from pytest_quantcheck.inputs.chunks import Chunk, scored_tokens, unpack
-from pytest_quantcheck.inputs.corpus import Corpus
+from pytest_quantcheck.inputs.corpus import Corpora, Corpus, find_corpora
+from pytest_quantcheck.inputs.settings import Settings
 from pytest_quantcheck.measurements.chunking import tokenize_corpus
 from pytest_quantcheck.measurements.scoring import Task, build_reference
 from pytest_quantcheck.project.model import Model
@@ -22,6 +23,16 @@ class Baseline(Model):
         self.precision = self.runtime.settings.reference_precision
         self._chunks: dict[tuple[Corpus, int], list[Chunk]] = {}
         self._references: dict[int, Reference] = {}
+
+    def settings_for(self, settings: Settings) -> Settings:
+        """The settings, with the defaults that this baseline calls for."""
+        return settings
+
+    def corpora(self, sources: Corpora | None) -> list[Corpus]:
+        return find_corpora(sources)
+
+    def require(self, corpus: Corpus, window: int, count: int | None) -> None:
+        """Refuse a protocol that it can give no reference for. A model can give any."""
 
     def chunks(self, corpus: Corpus, window: int) -> list[Chunk]:
         if (corpus, window) not in self._chunks:

@@ -9,7 +9,7 @@ from typing import Self
 from pytest_quantcheck.common.errors import QuantcheckError, SettingsError
 from pytest_quantcheck.common.text import suggestion
 from pytest_quantcheck.engine.options import EngineOptions
-from pytest_quantcheck.inputs.corpus import Corpus, find_corpora, pick_corpora
+from pytest_quantcheck.inputs.corpus import Corpus, pick_corpora
 from pytest_quantcheck.inputs.naming import matches, short_name, stem, type_in, unique_names
 from pytest_quantcheck.inputs.settings import Settings
 from pytest_quantcheck.inputs.settings_file import Configuration, configure
@@ -22,6 +22,7 @@ from pytest_quantcheck.project.discovery import (
     sidecar,
     type_of,
 )
+from pytest_quantcheck.project.exported import ExportedBaseline, is_export
 from pytest_quantcheck.project.quant import Quant
 from pytest_quantcheck.project.recipe_source import RecipeSource
 from pytest_quantcheck.project.runtime import Runtime
@@ -34,9 +35,10 @@ class Project:
         self.root, self.settings = configuration.root, configuration.settings
         self.other_files: dict[str, str] = {}
         self._finder = Finder(runtime, self.root)
-        self._corpora = {corpus.name: corpus for corpus in find_corpora(self.settings.corpus)}
         models = self._without_sidecars(self._listed(self.settings))
         self.baseline = self._open_baseline(models)
+        self.settings = self.baseline.settings_for(self.settings)
+        self._corpora = {c.name: c for c in self.baseline.corpora(self.settings.corpus)}
         self.corpora = self.calibration(self.settings)
         self.quants = self._open_quants(models)
         for quant in self.quants.values():
@@ -84,6 +86,8 @@ class Project:
             corpora = pick_corpora(settings.corpus, self._corpora)
         protocol = (settings.chunk_tokens, settings.chunks)
         usual = protocol == (self.settings.chunk_tokens, self.settings.chunks)
+        for corpus in corpora:
+            self.baseline.require(corpus, *protocol)
         return {
             corpus.name: CalibrationData(
                 self.baseline, corpus, *protocol, usual and corpus in self._corpora.values()
@@ -113,6 +117,8 @@ class Project:
             source = choose_baseline(models if listed else nearby, self.root)
         shared = settings.engine.model_dump(include={"threads", "gpu_layers"})
         engine = EngineOptions(**shared).overridden_by(settings.baseline_engine)
+        if is_export(source):
+            return ExportedBaseline(source, engine)
         return Baseline(short_name(source.path.name) or stem(source.path.name), source, engine)
 
     def _open_quants(self, models: Sequence[Source]) -> dict[str, Quant]:

@@ -25,6 +25,7 @@ from pytest_quantcheck.common.record import (
 from pytest_quantcheck.project.journal import Journal
 from pytest_quantcheck.project.project import Project
 from pytest_quantcheck.project.quant import Quant
+from pytest_quantcheck.reports.notes import notes_on
 from pytest_quantcheck.results.catalog import KINDS
 
 
@@ -113,13 +114,15 @@ class Ledger:
                 backend=project.runtime.backend,
             )
         sound = all(check.passed for check in baseline.checks if check.metric == "baseline")
+        quants = [self._quant(quant, sound_baseline=sound) for quant in project.quants.values()]
         return Report(
             format=1,
             quantcheck=version("pytest-quantcheck"),
             baseline=baseline,
             engine=engine,
-            quants=[self._quant(quant, sound_baseline=sound) for quant in project.quants.values()],
+            quants=quants,
             other_files=project.other_files,
+            notes=list(notes_on(project, quants)),
         )
 
     def _checks(self, quant: str | None) -> list[Check]:

@@ -1,13 +1,15 @@
 """A baseline's distributions, chunk by chunk."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
+from pytest_quantcheck.common.errors import StorageError
 from pytest_quantcheck.engine.model import BLOCK_ROWS
 from pytest_quantcheck.inputs.chunks import Chunk
-from pytest_quantcheck.storage.segments import Segments
+from pytest_quantcheck.storage.segments import Entry, Segments
 
 
 def block_keys(chunk: Chunk) -> list[str]:
@@ -31,3 +33,25 @@ class Reference:
 
     def blocks(self, chunk: Chunk) -> Iterator[np.ndarray]:
         return (self.segments[key] for key in block_keys(chunk))
+
+
+class ExportedSegments(Segments):
+    """The rows of an exported reference. The file is the user's, so damage never deletes it."""
+
+    def __init__(self, file: Path, entries: Mapping[str, Entry]) -> None:
+        super().__init__(file, {})
+        self._entries = dict(entries)
+
+    def __getitem__(self, key: str) -> np.ndarray:
+        rows = self._entries[key].read(key)
+        if rows is None:
+            raise StorageError(
+                f"{self.folder} is damaged: its rows fail their checksum. Copy or export it again."
+            )
+        return rows
+
+    def refresh(self) -> None:
+        pass
+
+    def drop_damaged(self) -> list[Path]:
+        return []
