@@ -1,7 +1,7 @@
 """What all the models of a project share: the cache, a child process and the machine."""
 
 from collections.abc import Callable, Sequence
-from contextlib import closing, nullcontext, suppress
+from contextlib import ExitStack, closing, nullcontext, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeVar
@@ -16,7 +16,7 @@ from pytest_quantcheck.isolation import machine
 from pytest_quantcheck.isolation.meter import Display, Meter
 from pytest_quantcheck.isolation.worker import Worker
 from pytest_quantcheck.project.journal import Journal
-from pytest_quantcheck.storage.cache import Cache, default_folder
+from pytest_quantcheck.storage.cache import Cache
 from pytest_quantcheck.storage.segments import Segments
 
 T = TypeVar("T")
@@ -42,14 +42,17 @@ class Runtime:
         writes: bool = True,
     ) -> None:
         self.settings, self.display, self.crew = settings, display, crew or Crew()
-        self.cache = Cache(settings.cache.path if settings.cache else default_folder(), writes)
+        self.cache = Cache.of(settings, remembers=writes)
         self.journal: Journal | None = None
         self.largest_model = 0
         self._free_memory = psutil.virtual_memory().available
         self._worker = Worker(settings.stall_timeout)
+        self.on_close = ExitStack()
+        self.on_close.enter_context(self.cache.in_use(pruning=self.crew.count == 1))
 
     def close(self) -> None:
         self._worker.close()
+        self.on_close.close()
 
     @cached_property
     def build(self) -> Build:
