@@ -12,7 +12,8 @@ from pytest_quantcheck.common.text import counted
 from pytest_quantcheck.engine.header import Header
 from pytest_quantcheck.engine.options import EngineOptions
 from pytest_quantcheck.inputs.chunks import Chunk
-from pytest_quantcheck.inputs.corpus import BUILTIN, Corpora, Corpus, find_corpora
+from pytest_quantcheck.inputs.corpus import BUILTIN, Corpora, Corpus, TextSource, find_corpora
+from pytest_quantcheck.inputs.documents import Document
 from pytest_quantcheck.inputs.naming import matches, stem
 from pytest_quantcheck.inputs.settings import Settings
 from pytest_quantcheck.measurements.integrity.tensors import Weights
@@ -100,11 +101,19 @@ class CarriedCorpus(Corpus):
     source: ExportedSource
 
     @cached_property
-    def texts(self) -> list[str]:
+    def documents(self) -> list[Document]:
         pieces = self.source.vocabulary.pieces
         chunks = self.source.export.chunks[self.name]
         spelled = (b"".join(pieces[token] for token in chunk.tokens.tolist()) for chunk in chunks)
-        return [text.decode(errors="replace") for text in spelled]
+        return [Document(self.source.label, text.decode(errors="replace")) for text in spelled]
+
+
+def _names_of(source: TextSource) -> list[str]:
+    """Patterns for the names that an unnamed source's corpora had where their files were."""
+    if function := source.reader.function:
+        return [function]
+    paths = [PurePath(place.written.removesuffix(".gz")) for place in source.path or ()]
+    return [name for path in paths for name in (path.stem, path.name)]
 
 
 class ExportedBaseline(Baseline):
@@ -140,23 +149,29 @@ class ExportedBaseline(Baseline):
             return find_corpora(sources)
         except SettingsError:
             if isinstance(sources, dict):
-                parts = [self._found_or_carried({k: v}, k) for k, v in sources.items()]
+                parts = [self._found_or_carried({k: v}, [k]) for k, v in sources.items()]
             else:
-                parts = [self._found_or_carried([s], PurePath(s.written).stem) for s in sources]
+                parts = [self._found_or_carried([s], _names_of(s)) for s in sources]
             return [corpus for part in parts for corpus in part]
 
-    def _found_or_carried(self, sources: Corpora, pattern: str) -> list[Corpus]:
+    def _found_or_carried(self, sources: Corpora, patterns: list[str]) -> list[Corpus]:
         try:
             return find_corpora(sources)
         except SettingsError as absent:
-            if names := [c.name for c in self.manifest.corpora if matches(pattern, c.name)]:
+            names = [
+                held.name
+                for held in self.manifest.corpora
+                # The groups of a split corpus go by its name, a slash and their own.
+                if any(matches(p, held.name, held.name.partition("/")[0]) for p in patterns)
+            ]
+            if names:
                 return list(map(self._carried, names))
             raise SettingsError(f"{absent} {self._holdings}") from None
 
     def _carried(self, name: str) -> Corpus:
         if name == BUILTIN:
             return find_corpora(None)[0]
-        return CarriedCorpus(name, (), source=self.source)
+        return CarriedCorpus(name, (self.source.path,), source=self.source)
 
     @property
     def _holdings(self) -> str:
