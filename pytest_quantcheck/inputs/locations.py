@@ -8,11 +8,19 @@ from typing import Annotated
 
 from pydantic import BeforeValidator, PlainValidator, ValidationInfo
 
+from pytest_quantcheck.inputs.hub import SCHEME, HubPath
+
+_MODEL_SETTINGS = ("baseline", "quants", "file")
+
 
 @dataclass(frozen=True)
 class Location:
     root: Path
     written: str
+
+    @property
+    def hub(self) -> HubPath | None:
+        return HubPath.parse(self.written) if self.written.startswith(SCHEME) else None
 
     @property
     def path(self) -> Path:
@@ -36,7 +44,10 @@ class Location:
 def _locate(value: object, info: ValidationInfo) -> Location:
     if not isinstance(value, str | os.PathLike) or not str(value) or "\0" in str(value):
         raise ValueError(f"expected a path, not {value!r}")
-    return Location((info.context or {}).get("root", Path.cwd()), str(value))
+    location = Location((info.context or {}).get("root", Path.cwd()), str(value))
+    if location.hub and info.field_name not in _MODEL_SETTINGS:
+        raise ValueError(f"only a model can be on the Hub. Download {value} first")
+    return location
 
 
 def listed(value: object) -> object:

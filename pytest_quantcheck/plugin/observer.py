@@ -25,6 +25,13 @@ class Observer:
         self._planned: Counter[str] = Counter()
         self._loaded: set[Model] = set()
 
+    @pytest.hookimpl(trylast=True)
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
+        """Where downloads are dropped, a quant's tests run together, so that one is enough."""
+        if not self._project.settings.keep_downloads:
+            sources = [quant.source for quant in self._project.quants.values()]
+            items.sort(key=lambda item: sources.index(q.source) if (q := quant_of(item)) else -1)
+
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         self._planned.update(quant.name for item in session.items if (quant := quant_of(item)))
 
@@ -35,6 +42,11 @@ class Observer:
         for model in self._loaded - wanted:
             model.unload()
         self._loaded = {model for model in wanted if model}
+        if current := quant_of(item):
+            needed = (current.source, self._project.baseline.source)
+            for quant in self._project.quants.values():
+                if quant.source not in needed:
+                    quant.source.release()
 
     def pytest_sessionfinish(self) -> None:
         for model in self._loaded:

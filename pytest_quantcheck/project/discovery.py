@@ -8,11 +8,13 @@ from pathlib import Path
 import psutil
 
 from pytest_quantcheck.common.errors import QuantcheckError, SettingsError
-from pytest_quantcheck.common.text import size
+from pytest_quantcheck.common.text import size, suggestion
 from pytest_quantcheck.engine.header import Header
+from pytest_quantcheck.inputs.hub import HubPath, Listing
 from pytest_quantcheck.inputs.locations import Location, relative
-from pytest_quantcheck.inputs.model_file import file_type, first_shard, sidecar_kind
+from pytest_quantcheck.inputs.model_file import file_type, first_shard, shard_paths, sidecar_kind
 from pytest_quantcheck.inputs.naming import model_name, type_in
+from pytest_quantcheck.project.hub_source import HubSource, list_repo
 from pytest_quantcheck.project.runtime import Runtime
 from pytest_quantcheck.project.source import Source
 
@@ -26,11 +28,14 @@ class Finder:
     def __init__(self, runtime: Runtime, root: Path) -> None:
         self._runtime, self._root = runtime, root
         self._sources: dict[Path, Source] = {}
+        self._listings: dict[tuple[str, str | None], Listing] = {}
 
     def everything(self) -> list[Source]:
         return self._distinct(self._walk(self._root))
 
     def matching(self, location: Location, setting: str) -> list[Source]:
+        if place := location.hub:
+            return self._on_hub(place, f"{setting}: no GGUF file matches {location.written}.")
         paths = location.matches()
         if location.is_glob:
             paths = [path for path in paths if _is_gguf(path) or path.is_dir()]
@@ -47,6 +52,24 @@ class Finder:
             matched = _labels(found) or "none"
             raise SettingsError(f"{setting}: {location.written} must be one model, not {matched}.")
         return found[0]
+
+    def _listing(self, place: HubPath) -> Listing:
+        if (key := (place.repo, place.revision)) not in self._listings:
+            self._listings[key] = list_repo(self._runtime, place)
+        return self._listings[key]
+
+    def _on_hub(self, place: HubPath, if_none: str) -> list[Source]:
+        listing = self._listing(place)
+        models = [name for name in sorted(listing.files) if _is_gguf(Path(name))]
+        names = [place.pattern] if place.pattern in listing.files else filter(place.matches, models)
+        found = []
+        for first in dict.fromkeys(first_shard(Path(name)) for name in names):
+            parts = [shard.as_posix() for shard in shard_paths(first)]
+            source = HubSource(self._runtime, listing, parts[0], parts, place.label(parts[0]))
+            found.append(self._sources.setdefault(source.path, source))
+        if not found:
+            raise SettingsError(f"{if_none} {suggestion(place.pattern, models) if models else ''}")
+        return found
 
     def _distinct(self, paths: Iterable[Path]) -> list[Source]:
         firsts = dict.fromkeys(map(first_shard, paths))
@@ -78,7 +101,7 @@ def _labels(sources: Iterable[Source]) -> str:
 def _header(source: Source) -> Header | None:
     """An unreadable file stays a quant, and its own tests say what is wrong with it."""
     with suppress(QuantcheckError):
-        return source.header
+        return source.header if source.is_at_hand else None
     return None
 
 
@@ -123,7 +146,9 @@ def _proposal(baseline: Source) -> str:
 
 
 def _size(source: Source) -> int:
-    return source.size if _header(source) else 0
+    with suppress(QuantcheckError):
+        return source.size if _header(source) or not source.is_at_hand else 0
+    return 0
 
 
 def _require_one_model(candidates: Sequence[Source], models: Sequence[Source]) -> None:
@@ -149,11 +174,12 @@ def _require_one_model(candidates: Sequence[Source], models: Sequence[Source]) -
         )
     ]
     if others:
-        glob = Path(baseline.label).with_name(f"{baseline.path.name[: len(name)]}*.gguf")
+        folder = baseline.label.removesuffix(baseline.path.name)
+        glob = f"{folder}{baseline.path.name[: len(name)]}*.gguf"
         raise SettingsError(
             f"This folder holds several models, or several possible baselines: {baseline.label} "
             f"and {_labels(others)}. {_proposal(baseline)} and likewise "
-            f'quants = "{glob.as_posix()}".'
+            f'quants = "{glob}".'
         )
 
 

@@ -117,7 +117,8 @@ class Project:
             source = choose_baseline(models if listed else nearby, self.root)
         shared = settings.engine.model_dump(include={"threads", "gpu_layers"})
         engine = EngineOptions(**shared).overridden_by(settings.baseline_engine)
-        if is_export(source):
+        # Merely collecting tests downloads nothing.
+        if is_export(source) and (source.is_at_hand or self.runtime.cache.remembers):
             return ExportedBaseline(source, engine)
         return Baseline(short_name(source.path.name) or stem(source.path.name), source, engine)
 
@@ -127,6 +128,11 @@ class Project:
         for name, entry in settings.quant.items():
             if entry.file:
                 source = self._finder.one(entry.file, f"quant.{name}.file")
+            elif baseline.stands_in:
+                raise SettingsError(
+                    f"quant.{name}: a recipe is quantized from the baseline, "
+                    f"and {baseline.source.label} is not a GGUF model."
+                )
             else:
                 source = RecipeSource(baseline.source, entry)
             own = {

@@ -45,12 +45,17 @@ class Source:
         return self._first_seen
 
     @property
+    def outline(self) -> ModelFile:
+        """For the names of its shards, which take no download."""
+        return self.file
+
+    @property
     def size(self) -> int:
         return self.file.size
 
     @cached_property
     def header(self) -> Header:
-        return self._by_stamp("header", Header, describe, "Reading")
+        return self._by_version("header", Header, describe, "Reading")
 
     @cached_property
     def sha256(self) -> str:
@@ -58,7 +63,7 @@ class Source:
         return self.content_hash()
 
     def content_hash(self) -> str:
-        return self._by_stamp("hash", str, hash_model, "Hashing")
+        return self._by_version("hash", str, hash_model, "Hashing")
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
@@ -90,13 +95,22 @@ class Source:
         doing = f"Tokenizing with {self.label}"
         return self.runtime.run(tokenize_each, self.file, texts, doing=doing)
 
-    def _by_stamp(self, kind: str, shape: type[T], job: Callable[[ModelFile], T], verb: str) -> T:
-        file, runtime = self.file, self.runtime
+    def release(self) -> None:
+        """Free the disk that a temporary copy takes. It is fetched again if it is needed."""
+
+    def _version(self) -> object:
+        """What changes whenever the model does, or None if nothing can be trusted to."""
+        file = self.file
+        if any(0 <= time.time_ns() - stamp.modified < _COARSEST_CLOCK for stamp in file.stamps):
+            return None
+        return str(file.path), list(map(astuple, file.stamps))
+
+    def _by_version(self, kind: str, shape: type[T], job: Callable[[ModelFile], T], verb: str) -> T:
+        runtime, version = self.runtime, self._version()
 
         def compute() -> T:
-            return runtime.run(job, file, doing=f"{verb} {self.label}")
+            return runtime.run(job, self.file, doing=f"{verb} {self.label}")
 
-        if any(0 <= time.time_ns() - stamp.modified < _COARSEST_CLOCK for stamp in file.stamps):
+        if version is None:
             return compute()
-        folder = runtime.cache.folder(kind, str(file.path), list(map(astuple, file.stamps)))
-        return runtime.cache.remember(folder, shape, compute)
+        return runtime.cache.remember(runtime.cache.folder(kind, version), shape, compute)
