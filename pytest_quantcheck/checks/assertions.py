@@ -6,9 +6,12 @@ from pytest_quantcheck.checks.verdict import Limit, judge
 from pytest_quantcheck.common.metrics import metric
 from pytest_quantcheck.project.quant import Quant
 from pytest_quantcheck.results.comparison import Comparison
+from pytest_quantcheck.results.embeddings import Embeddings
+from pytest_quantcheck.results.generation import Generation
 from pytest_quantcheck.results.latency import Latency
 from pytest_quantcheck.results.measurement import Measurement
 from pytest_quantcheck.results.memory import Memory
+from pytest_quantcheck.results.recall import Recall
 from pytest_quantcheck.results.size import Size
 
 Amount = float | str | None  # A number, or one with its unit: "400 MiB", "800 ms", "85%".
@@ -83,3 +86,25 @@ def assert_latency(latency: Latency, **limits: Amount) -> None:
     """Floors on rates and speed-ups, and ceilings on times, by metric name."""
     __tracebackhide__ = True
     assert_limits(latency, **limits)
+
+
+def assert_recall(
+    recall: Recall, at_least: Amount = None, *, drop: Amount = None, mean: Amount = None
+) -> None:
+    """`at_least` and `drop` hold at every length. `mean` is a floor on the mean over lengths."""
+    __tracebackhide__ = True
+    assert_limits(recall, recall=at_least, recall_drop=drop, recall_mean=mean)
+
+
+def assert_generation(
+    generation: Generation, first_divergent_token: Amount = None, *, ends_turn: Amount = None
+) -> None:
+    """Floors on how long the output follows the baseline's, and on the share of turns it ends."""
+    __tracebackhide__ = True
+    assert_limits(generation, first_divergent_token=first_divergent_token, ends_turn=ends_turn)
+
+
+def assert_embeddings(embeddings: Embeddings, **limits: Amount) -> None:
+    """Floors on `cosine_mean`, `cosine_min` and `neighbor_overlap`."""
+    __tracebackhide__ = True
+    assert_limits(embeddings, **limits)

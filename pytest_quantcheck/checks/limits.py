@@ -1,14 +1,21 @@
 """The limits that hold for a quant: the defaults of its family, under the settings' own."""
 
+from contextlib import suppress
+
 from pytest_quantcheck.checks.drift import held_metrics
 from pytest_quantcheck.checks.verdict import Limit
+from pytest_quantcheck.common.errors import QuantcheckError
 from pytest_quantcheck.common.metrics import metric
 from pytest_quantcheck.inputs.model_file import bits_per_weight
 from pytest_quantcheck.inputs.naming import nominal_bits
+from pytest_quantcheck.measurements.embeddings import is_embedder
+from pytest_quantcheck.project.model import Model
 from pytest_quantcheck.project.project import Project
 from pytest_quantcheck.project.quant import Quant
+from pytest_quantcheck.project.training import read_training_log, training_corpus
 from pytest_quantcheck.results.catalog import KINDS, measurements_of
 from pytest_quantcheck.results.comparison import Comparison
+from pytest_quantcheck.results.embeddings import Embeddings
 from pytest_quantcheck.results.measurement import Measurement
 
 # Healthy models differ tenfold, so these only tell broken from working. By nominal bits:
@@ -22,16 +29,30 @@ _FAMILIES = {
     2: (2.00, 0.35),
     1: (4.50, 0.20),
 }
+# Likewise for embedding models: the lowest mean cosine, and the lowest of any passage.
+_EMBEDDING_FAMILIES = {
+    8: (0.99, 0.90),
+    6: (0.98, 0.85),
+    5: (0.95, 0.75),
+    4: (0.90, 0.65),
+    3: (0.80, 0.50),
+    2: (0.60, 0.25),
+    1: (0.30, 0.05),
+}
+
+
+def _family(bits: float) -> int:
+    return max((family for family in _FAMILIES if family <= bits), default=1)
 
 
 def default_quality(bits: float, *, builtin_text: bool) -> dict[str, float]:
-    kld, top1 = _FAMILIES[max((family for family in _FAMILIES if family <= bits), default=1)]
+    kld, top1 = _FAMILIES[_family(bits)]
     if not builtin_text:  # Chats, long documents and rare languages read far higher.
         kld, top1 = round(1.25 * kld + 0.3, 2), round(top1 - 0.1, 2)
     return {"kld_mean": kld, "top1": top1}
 
 
-def _bits(quant: Quant) -> float:
+def expected_bits(quant: Quant) -> float:
     """The coarser of its weights and its KV cache sets what to expect of it."""
     weights = nominal_bits(quant.type or "") or bits_per_weight(quant.source.header) - 0.5
     return min(weights, nominal_bits(quant.engine.kv_cache) or 16)
@@ -51,7 +72,10 @@ def written_limits(quant: Quant, kind: str) -> dict[str, float | None]:
 def default_limits(measurement: Measurement) -> dict[str, float]:
     if isinstance(measurement, Comparison):
         builtin_text = measurement.data.corpus.is_builtin
-        return default_quality(_bits(measurement.quant), builtin_text=builtin_text)
+        return default_quality(expected_bits(measurement.quant), builtin_text=builtin_text)
+    if isinstance(measurement, Embeddings):
+        mean, lowest = _EMBEDDING_FAMILIES[_family(expected_bits(measurement.quant))]
+        return {"cosine_mean": mean, "cosine_min": lowest}
     return {}
 
 
@@ -65,18 +89,31 @@ def limits_for(measurement: Measurement, kind: str) -> dict[str, Limit]:
     }
 
 
+def main_kind(*models: Model) -> str:
+    """What is checked unasked. The first model that can be read without a download decides."""
+    if task := models[0].settings.task:
+        return "embeddings" if task == "embedding" else "comparison"
+    for source in (model.source for model in models if model.source.is_at_hand):
+        with suppress(QuantcheckError):  # Its own tests report that.
+            return "embeddings" if is_embedder(source.header) else "comparison"
+    return "comparison"
+
+
 def kinds_to_check(quant: Quant) -> list[str]:
-    """Quality always, and the other measurements only where a limit asks for them."""
+    """The main kind always, and the other measurements only where a limit asks for them."""
+    main = main_kind(quant.baseline, quant)
     return [
         kind
         for kind in KINDS
-        if kind == "comparison" or any(v is not None for v in written_limits(quant, kind).values())
+        if kind == main or any(v is not None for v in written_limits(quant, kind).values())
     ]
 
 
 def kinds_to_snapshot(quant: Quant) -> dict[str, list[str]]:
-    """The metrics that the snapshot holds, by kind."""
-    held = held_metrics(quant.settings.snapshot)
+    """The metrics that the snapshot holds, by kind. Only its own settings add a measurement."""
+    settings, measured = quant.settings.snapshot, {"size", *kinds_to_check(quant)}
+    asked = {*settings.metrics, *settings.tolerance}
+    held = [n for n in held_metrics(settings) if n in asked or metric(n).kind in measured]
     by_kind = {kind: [name for name in held if metric(name).kind == kind] for kind in KINDS}
     return {kind: names for kind, names in by_kind.items() if names}
 
@@ -84,6 +121,9 @@ def kinds_to_snapshot(quant: Quant) -> dict[str, list[str]]:
 def validate_limits(project: Project) -> None:
     """Refuse a pattern that matches nothing, and a limit whose measurement lacks a setting."""
     project.select(list(project.settings.limits), f"{project.configuration.file}: limits")
+    if project.settings.training_log:
+        read_training_log(project)
+        training_corpus(project)
     for quant in project.quants.values():
         for kind in (*kinds_to_check(quant), *kinds_to_snapshot(quant)):
             measurements_of(kind, quant, project.corpora)

@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Iterator, Sequence
 
+from pytest_quantcheck.checks.limits import main_kind
 from pytest_quantcheck.checks.verdict import judge_problems
 from pytest_quantcheck.inputs.corpus import Corpus
 from pytest_quantcheck.inputs.naming import matches
@@ -12,12 +13,14 @@ from pytest_quantcheck.measurements.integrity.finding import Finding
 from pytest_quantcheck.measurements.integrity.tensors import non_finite_tensors
 from pytest_quantcheck.project.project import Project
 from pytest_quantcheck.project.quant import Quant
+from pytest_quantcheck.results.embeddings import Passages
 from pytest_quantcheck.results.integrity import Integrity
 from pytest_quantcheck.results.reference_logits import ReferenceLogits
 
 # Even a model of a few million weights gets a quarter of ordinary text right.
 _CHANCE_ACCURACY = 0.05
 _CHANCE_LOSS = 0.7  # As a share of the loss of a uniform guess.
+_CHANCE_RECOGNITION = 0.7
 
 
 def assert_integrity(model: Quant, corpora: Sequence[Corpus] = ()) -> None:
@@ -38,7 +41,8 @@ def assert_baseline_is_sound(project: Project) -> None:
 
     findings = [f for f in non_finite_tensors(source.weights.summaries) if not accepted(f.key)]
     if not findings and not accepted("baseline"):
-        findings += _no_better_than_chance(project)
+        embeds = main_kind(project.baseline, *project.quants.values()) == "embeddings"
+        findings += _tells_no_texts_apart(project) if embeds else _no_better_than_chance(project)
     problems = [f"The baseline {source.label}: {found.message}" for found in findings]
     judge_problems(project.runtime, None, "baseline", problems, _advice(findings))
 
@@ -57,6 +61,18 @@ def _no_better_than_chance(project: Project) -> Iterator[Finding]:
         f"it is garbage. On {data.name} it gets {fit.token_accuracy:.1%} of tokens right, with a "
         f"perplexity of {math.exp(fit.loss):,.0f}, so agreeing with it proves nothing. "
         "Convert it again.",
+    )
+
+
+def _tells_no_texts_apart(project: Project) -> Iterator[Finding]:
+    for data in project.corpora.values():
+        if (recognition := Passages(data).baseline_recognition()) >= _CHANCE_RECOGNITION:
+            return
+    yield Finding(
+        "baseline",
+        f"its vectors do not tell texts apart. On {data.name}, most of a passage is nearer to the "
+        f"whole of it than to another only {recognition:.0%} of the time, so agreeing with it "
+        "proves nothing. Convert it again.",
     )
 
 

@@ -2,10 +2,10 @@
 
 import ctypes
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import llama_cpp
 import numpy as np
@@ -18,6 +18,13 @@ from pytest_quantcheck.engine.tokenizer import Tokenizer
 
 BLOCK_ROWS = 256  # Logits take 4 bytes a token of vocabulary, twice over, so few are held at once.
 
+Pooling = Literal["mean", "cls", "last"]
+
+_POOLING = {
+    "mean": llama_cpp.LLAMA_POOLING_TYPE_MEAN,
+    "cls": llama_cpp.LLAMA_POOLING_TYPE_CLS,
+    "last": llama_cpp.LLAMA_POOLING_TYPE_LAST,
+}
 _FLASH_ATTENTION = {
     None: llama_cpp.LLAMA_FLASH_ATTN_TYPE_AUTO,
     True: llama_cpp.LLAMA_FLASH_ATTN_TYPE_ENABLED,
@@ -25,6 +32,13 @@ _FLASH_ATTENTION = {
 }
 _KV_TYPES = {"f32": 0, "f16": 1, "q4_0": 2, "q4_1": 3, "q5_0": 6, "q5_1": 7, "q8_0": 8}
 _KV_TYPES |= {"iq4_nl": 20, "bf16": 30}
+
+
+def no_next_token(file: object) -> ModelError:
+    return ModelError(
+        f"{file} is an encoder, encoder-decoder or diffusion model: "
+        "it has no next-token distribution to compare."
+    )
 
 
 @llama_cpp.llama_progress_callback  # type: ignore[untyped-decorator]
@@ -96,10 +110,7 @@ class LoadedModel:
 
     @contextmanager
     def decoder(self, length: int, outputs: int = BLOCK_ROWS) -> Iterator["Decoder"]:
-        refusal = ModelError(
-            f"{self.path} is an encoder, encoder-decoder or diffusion model: "
-            "it has no next-token distribution to compare."
-        )
+        refusal = no_next_token(self.path)
         if llama_cpp.llama_model_has_encoder(self.handle):
             raise refusal
         with self.context(length, n_outputs_max=min(outputs, length)) as handle:
@@ -107,6 +118,32 @@ class LoadedModel:
             if not (llama_cpp.llama_get_memory(handle) and llama_cpp.llama_get_causal_attn(handle)):
                 raise refusal
             yield Decoder(self, handle)
+
+    @contextmanager
+    def embedder(
+        self, length: int, pooling: Pooling
+    ) -> Iterator[Callable[[np.ndarray], np.ndarray]]:
+        """Yield a function from up to `length` tokens to their vector, of length 1 unless zero."""
+        if llama_cpp.llama_model_has_encoder(self.handle):
+            raise ModelError(f"{self.path} is of the T5 kind, whose embeddings cannot be read.")
+        width = llama_cpp.llama_model_n_embd_out(self.handle)
+        # One micro-batch: with several, llama.cpp would pool only the last.
+        fields = {"embeddings": True, "pooling_type": _POOLING[pooling], "n_ubatch": length}
+        with self.context(length, **fields) as handle:
+
+            def embed(tokens: np.ndarray) -> np.ndarray:
+                memory: Any = llama_cpp.llama_get_memory(handle)
+                llama_cpp.llama_memory_clear(memory, True)
+                self.submit(handle, tokens, np.ones(len(tokens), bool))
+                pooled: Any = llama_cpp.llama_get_embeddings_seq(handle, 0)
+                if not pooled:
+                    raise ModelError(f"{self.path} gives no embeddings.")
+                vector = np.ctypeslib.as_array(pooled, (width,)).astype(np.float64)
+                if not np.isfinite(vector).all():
+                    raise ModelError(f"{self.path} gives NaN or infinite embeddings.")
+                return (vector / (np.linalg.norm(vector) or 1)).astype(np.float32)
+
+            yield embed
 
     def submit(self, context: Any, tokens: np.ndarray, wanted: np.ndarray) -> None:
         """Run `tokens` after those already in the context, with an output wherever `wanted`."""

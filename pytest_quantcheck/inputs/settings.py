@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -11,6 +11,8 @@ from pydantic import (
     Field,
     PlainValidator,
     StrictBool,
+    TypeAdapter,
+    ValidationInfo,
     model_validator,
 )
 
@@ -18,12 +20,13 @@ from pytest_quantcheck.common.errors import SettingsError
 from pytest_quantcheck.common.metrics import metric
 from pytest_quantcheck.common.text import suggestion
 from pytest_quantcheck.common.validation import Count, Seconds, Table, validate
+from pytest_quantcheck.engine.model import Pooling
 from pytest_quantcheck.engine.options import MAX_CONTEXT, EngineOptions
 from pytest_quantcheck.inputs.corpus import Corpora
-from pytest_quantcheck.inputs.locations import Place, Places, listed
+from pytest_quantcheck.inputs.locations import Location, Place, Places, listed
 from pytest_quantcheck.inputs.recipe import Recipe
 
-_MARKER_TABLES = ("engine", "latency")
+_MARKER_TABLES = ("engine", "latency", "recall", "generation", "embeddings")
 
 
 def _parse_limits(written: object) -> dict[str, float | None]:
@@ -71,6 +74,50 @@ class LatencySettings(Table):
     rounds: Annotated[Count, Field(le=1000)] = 6
 
 
+class RecallSettings(Table):
+    # Default: doubling, up to as many as fit the context.
+    words: Annotated[list[Length], BeforeValidator(listed)] = Field(default_factory=list)
+    words_per_length: Annotated[Count, Field(le=1 << 16)] = 512
+    seed: Annotated[int, Field(strict=True)] = 0
+
+
+def _parse_prompts(written: object, info: ValidationInfo) -> Any:
+    if not isinstance(written, list | tuple):
+        return TypeAdapter(Place).validate_python(written, context=info.context)
+    if not written or not all(isinstance(prompt, str) and prompt.strip() for prompt in written):
+        raise ValueError("expected a file's path, or a list of prompts of which none is blank")
+    return list(written)
+
+
+class GenerationSettings(Table):
+    prompts: Annotated[Location | list[str], PlainValidator(_parse_prompts)] | None = None
+    max_tokens: Length = 64
+    chat: StrictBool = True  # Whether prompts go through the chat template, if there is one.
+
+
+class EmbeddingSettings(Table):
+    pooling: Annotated[Pooling, BeforeValidator(lambda name: str(name).lower())] | None = None
+    neighbors: Annotated[Count, Field(le=1000)] = 10
+
+
+def _parse_log_tolerances(written: object) -> dict[str, float]:
+    if not isinstance(written, dict) or not written.keys() <= {"loss", "token_accuracy"}:
+        raise ValueError("expected a table such as { loss = 0.1, token_accuracy = 0.03 }")
+    return {name: metric(name).parse_limit(value) for name, value in written.items()}
+
+
+class TrainingLogSettings(Table):
+    file: Place
+    corpus: str | None = None
+    step: Count | Literal["best"] | None = None
+    dataset: str | None = None
+    tolerance: Annotated[dict[str, float], PlainValidator(_parse_log_tolerances)] = {}
+
+
+def _file_or_table(written: object) -> object:
+    return written if isinstance(written, dict) else {"file": written}
+
+
 class Tolerance(Table):
     """A metric may worsen by the larger of the two."""
 
@@ -94,6 +141,11 @@ class Settings(Protocol):
     limits: dict[str, Limits] = Field(default_factory=dict)
     accept: Patterns = Field(default_factory=list)
     latency: LatencySettings = Field(default_factory=LatencySettings)
+    recall: RecallSettings = Field(default_factory=RecallSettings)
+    generation: GenerationSettings = Field(default_factory=GenerationSettings)
+    embeddings: EmbeddingSettings = Field(default_factory=EmbeddingSettings)
+    task: Literal["generation", "embedding"] | None = None  # Default: by the baseline's header.
+    training_log: Annotated[TrainingLogSettings, BeforeValidator(_file_or_table)] | None = None
     snapshot: SnapshotSettings = Field(default_factory=SnapshotSettings)
     early_stop: StrictBool = False
     confidence: Annotated[float, Field(ge=0.5, lt=1)] = 0.99

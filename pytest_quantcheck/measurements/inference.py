@@ -6,7 +6,8 @@ from functools import cache
 import numpy as np
 
 from pytest_quantcheck.common.errors import ModelError
-from pytest_quantcheck.engine.model import Decoder, LoadedModel
+from pytest_quantcheck.common.text import quoted
+from pytest_quantcheck.engine.model import Decoder, LoadedModel, Pooling
 from pytest_quantcheck.measurements.scoring import Runnable
 
 
@@ -40,6 +41,19 @@ def generate(runnable: Runnable, prompt: str | Sequence[int], max_tokens: int) -
         generated = greedy(model, decoder, tokens, max_tokens)
     text = (model.tokenizer.piece(t) for t in generated if not model.tokenizer.ends_generation(t))
     return b"".join(text).decode(errors="replace")
+
+
+def embed(runnable: Runnable, texts: Sequence[str], pooling: Pooling, context: int) -> np.ndarray:
+    model = _loaded(runnable)
+    inputs = [_prompt_tokens(model, text) for text in texts]
+    for text, tokens in zip(texts, inputs, strict=True):
+        if len(tokens) > context:
+            raise ModelError(
+                f"{model.path} reads {context:,} tokens at most, and this text has "
+                f"{len(tokens):,}: {quoted(text)}. Split it: no text is cut silently."
+            )
+    with model.embedder(max(map(len, inputs)), pooling) as vector_of:
+        return np.stack(list(map(vector_of, inputs)))
 
 
 def greedy(model: LoadedModel, decoder: Decoder, prompt: np.ndarray, max_tokens: int) -> list[int]:

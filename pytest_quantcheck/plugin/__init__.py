@@ -22,6 +22,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--quantcheck-json", metavar="FILE", help="Write the results as JSON.")
     add("--quantcheck-markdown", metavar="FILE", help="Write a report for a model card.")
     add("--quantcheck-html", metavar="FILE", help="Write a report with charts, as one page.")
+    add("--quantcheck-recall-csv", metavar="FILE", help="Write recall by length as CSV.")
     add("--quantcheck-update", action="store_true", help="Record the results in the snapshot.")
     add(
         "--quantcheck-early-stop",
@@ -43,6 +44,6 @@ def pytest_configure(config: pytest.Config) -> None:
         config.pluginmanager.register(Run(config), "quantcheck-run")
         return
     # Without the switch these would do nothing, and a CI job would pass with nothing checked.
-    for name in ("update", "json", "markdown", "html"):
-        if config.getoption(f"quantcheck_{name}"):
+    for name in ("update", "json", "markdown", "html", "recall-csv"):
+        if config.getoption(f"--quantcheck-{name}"):
             raise pytest.UsageError(f"--quantcheck-{name} needs --quantcheck as well.")

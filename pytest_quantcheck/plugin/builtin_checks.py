@@ -9,13 +9,16 @@ import pytest
 from pytest_quantcheck.checks.limits import kinds_to_check, kinds_to_snapshot, limits_for
 from pytest_quantcheck.checks.snapshot_gate import assert_no_drift, assert_same_repo
 from pytest_quantcheck.checks.soundness import assert_baseline_is_sound, assert_integrity
+from pytest_quantcheck.checks.training import hold_baseline, hold_quant
 from pytest_quantcheck.checks.verdict import judge
 from pytest_quantcheck.common.errors import CheckFailed
 from pytest_quantcheck.common.text import printable
 from pytest_quantcheck.plugin import benchmark
 from pytest_quantcheck.project.project import Project
 from pytest_quantcheck.project.quant import Quant
+from pytest_quantcheck.project.training import read_training_log, training_corpus
 from pytest_quantcheck.results.catalog import KINDS, measurements_of
+from pytest_quantcheck.results.comparison import Comparison
 from pytest_quantcheck.results.latency import Latency
 from pytest_quantcheck.results.measurement import Measurement
 from pytest_quantcheck.storage.snapshot import Snapshot
@@ -50,6 +53,16 @@ class BuiltinChecks(pytest.Collector):
         for quant in project.quants.values():
             yield self._item("integrity", partial(assert_integrity, quant, self._corpora), quant)
             yield from self._checks_of(quant)
+        if settings := project.settings.training_log:
+            yield from self._training_checks(settings.tolerance)
+
+    def _training_checks(self, tolerances: dict[str, float]) -> Iterator[pytest.Item]:
+        project = self._project
+        log, data = read_training_log(project), training_corpus(project)
+        yield self._item("training_log", partial(hold_baseline, data, log, tolerances))
+        for quant in project.quants.values():
+            check = partial(hold_quant, Comparison(quant, data), log, tolerances, "settings")
+            yield self._item("training_log", check, quant, data.name)
 
     def _checks_of(self, quant: Quant) -> Iterator[pytest.Item]:
         checked, held = kinds_to_check(quant), kinds_to_snapshot(quant) if self._snapshot else {}
@@ -103,6 +116,8 @@ class BuiltinChecks(pytest.Collector):
 
 
 def _assert_limits(measurement: Measurement, kind: str) -> None:
+    if isinstance(measurement, Comparison):
+        measurement.quant.require_decoder()
     if limits := limits_for(measurement, kind):
         judge(measurement, limits)
     elif measurement.corpus:

@@ -11,10 +11,14 @@ if TYPE_CHECKING:
         Baseline,
         CalibrationData,
         Comparison,
+        Embeddings,
+        Generation,
         Latency,
         Memory,
         Quant,
+        Recall,
         ReferenceLogits,
+        TrainingLog,
     )
 
 CORPUS_PARAMETER, QUANT_PARAMETER = "_quantcheck_corpus", "_quantcheck_quant"
@@ -79,7 +83,41 @@ def comparison(quantized_model: Quant, calibration_data: CalibrationData) -> Com
     """Each quant against the baseline, on each corpus."""
     from pytest_quantcheck import api
 
+    quantized_model.require_decoder()
     return api.Comparison(quantized_model, calibration_data)
+
+
+@pytest.fixture
+def recall(quantized_model: Quant) -> Recall:
+    """How much of a list of random words each quant can repeat, by the list's length."""
+    from pytest_quantcheck import api
+
+    return api.Recall(quantized_model)
+
+
+@pytest.fixture
+def generation(quantized_model: Quant) -> Generation:
+    """Each quant's greedy output against the baseline's."""
+    from pytest_quantcheck import api
+
+    return api.Generation(quantized_model)
+
+
+@pytest.fixture
+def embeddings(quantized_model: Quant, _quantcheck_corpus: CalibrationData) -> Embeddings:
+    """Each quant's vectors against the baseline's, on each corpus."""
+    from pytest_quantcheck import api
+
+    return api.Embeddings(quantized_model, _quantcheck_corpus)
+
+
+@pytest.fixture
+def training_log(request: pytest.FixtureRequest) -> TrainingLog:
+    """The loss and token accuracy in the file that the `training_log` setting names."""
+    project = _run(request).project
+    from pytest_quantcheck.project.training import read_training_log
+
+    return read_training_log(project)
 
 
 @pytest.fixture

@@ -8,21 +8,26 @@ import pytest
 from pytest_quantcheck.checks.snapshot_gate import vanished_quants
 from pytest_quantcheck.checks.snapshot_update import update_snapshot
 from pytest_quantcheck.common.errors import QuantcheckError, SettingsError
-from pytest_quantcheck.common.files import refuse_to_overwrite_model
+from pytest_quantcheck.common.files import refuse_to_overwrite_model, write_text
 from pytest_quantcheck.common.record import Report
 from pytest_quantcheck.common.text import printable
+from pytest_quantcheck.inputs.locations import Location
 from pytest_quantcheck.plugin.observer import IS_ERROR, OBSERVATION
 from pytest_quantcheck.project.project import Project
 from pytest_quantcheck.reports.assembly import Ledger, Observation
 from pytest_quantcheck.reports.outputs import RENDERERS, append_step_summary, write_reports
+from pytest_quantcheck.reports.recall_csv import render_recall_csv
 from pytest_quantcheck.reports.terminal import terminal_lines
 from pytest_quantcheck.storage.snapshot import Snapshot, snapshot_path
+
+_RECALL_CSV = "recall-csv"
 
 
 class Reporter:
     def __init__(self, config: pytest.Config, project: Project) -> None:
         self._config, self._project, self._ledger = config, project, Ledger(project)
         self._paths = _report_paths(config, project)
+        self._recall_csv = self._paths.pop(_RECALL_CSV, None)
         self._report: Report | None = None
         self._remarks: list[tuple[str, str | None]] = []
         self._broke_down = False
@@ -69,6 +74,8 @@ class Reporter:
             lambda: write_reports(report, self._paths),
             lambda: append_step_summary(report),
         ]
+        if path := self._recall_csv:
+            steps.append(lambda: self._write_recall(report, path))
         if self._config.getoption("quantcheck_update"):
             steps.append(lambda: self._update_snapshot(report, fail))
         for step in steps:
@@ -76,6 +83,12 @@ class Reporter:
                 step()
             except QuantcheckError as error:
                 fail(pytest.ExitCode.TESTS_FAILED, str(error))
+
+    def _write_recall(self, report: Report, path: Path) -> None:
+        write_text(path, render_recall_csv(report))
+        if not any(m.kind == "recall" for quant in report.quants for m in quant.measurements):
+            remark = f"{path.name} has no rows: recall is measured only for a limit or a test."
+            self._remarks.append((remark, "yellow"))
 
     def _update_snapshot(
         self, report: Report, fail: Callable[[pytest.ExitCode, str], None]
@@ -104,9 +117,11 @@ def _report_paths(config: pytest.Config, project: Project) -> dict[str, Path]:
     settings = project.configuration
     corpus_files = (file for data in project.corpora.values() for file in data.corpus.files)
     inputs = [settings.file, snapshot_path(settings), project.baseline.source.path, *corpus_files]
+    log, prompts = project.settings.training_log, project.settings.generation.prompts
+    inputs += [place.path for place in (log and log.file, prompts) if isinstance(place, Location)]
     taken, paths = {path.resolve() for path in inputs if path}, {}
-    for form in RENDERERS:
-        if given := config.getoption(f"quantcheck_{form}"):
+    for form in (*RENDERERS, _RECALL_CSV):
+        if given := config.getoption(f"--quantcheck-{form}"):
             paths[form] = path = config.invocation_params.dir / Path(given).expanduser()
             refuse_to_overwrite_model(path)
             if path.is_dir() or path.resolve() in taken:

@@ -6,9 +6,12 @@ from dataclasses import dataclass
 from pytest_quantcheck.project.calibration import CalibrationData
 from pytest_quantcheck.project.quant import Quant
 from pytest_quantcheck.results.comparison import Comparison
+from pytest_quantcheck.results.embeddings import Embeddings
+from pytest_quantcheck.results.generation import Generation
 from pytest_quantcheck.results.latency import Latency
 from pytest_quantcheck.results.measurement import Measurement
 from pytest_quantcheck.results.memory import Memory
+from pytest_quantcheck.results.recall import Recall
 from pytest_quantcheck.results.size import Size
 
 
@@ -21,6 +24,9 @@ class Kind:
 
 KINDS = {
     "comparison": Kind("quality", Comparison, per_corpus=True),
+    "embeddings": Kind("embeddings", Embeddings, per_corpus=True),
+    "recall": Kind("recall", Recall),
+    "generation": Kind("generation", Generation),
     "size": Kind("size", Size),
     "memory": Kind("memory", Memory),
     "prefill": Kind("prefill", Latency),

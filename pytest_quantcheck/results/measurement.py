@@ -8,8 +8,10 @@ import numpy as np
 
 from pytest_quantcheck.common.metrics import Metric, metric, names_of
 from pytest_quantcheck.common.record import MeasurementRecord
+from pytest_quantcheck.common.text import printable
 from pytest_quantcheck.measurements.statistics import Estimate
 from pytest_quantcheck.project.quant import Quant
+from pytest_quantcheck.results.integrity import Integrity
 
 
 class Measurement(ABC):
@@ -81,6 +83,17 @@ class Measurement(ABC):
     @classmethod
     def pool(cls, rows: np.ndarray) -> dict[str, float]:
         raise NotImplementedError
+
+    @property
+    def _names(self) -> tuple[str, str]:
+        """The baseline's and the quant's, for a message."""
+        return printable(self.quant.baseline.name), printable(self.quant.name)
+
+    def _require_comparable(self, *, decoder: bool = True) -> None:
+        """Both models are given the baseline's tokens."""
+        if decoder:
+            self.quant.require_decoder()
+        Integrity(self.quant).require_same_vocabulary()
 
     def _note(self) -> None:
         if self.runtime.journal:
