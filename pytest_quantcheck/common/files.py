@@ -24,11 +24,15 @@ def digest(*parts: object) -> str:
 def read_bytes(path: Path, limit: int, error: type[QuantcheckError]) -> bytes:
     try:
         with path.open("rb") as file:
-            if os.fstat(file.fileno()).st_size > limit:
-                raise error(f"{path} is larger than the limit of {size(limit)}.")
-            return file.read()
+            stated = os.fstat(
+                file.fileno()
+            ).st_size  # A pipe or a device states 0, and may not end.
+            data = b"" if stated > limit else file.read(-1 if stated else limit + 1)
     except OSError as cause:
         raise error(f"{path} cannot be read: {cause.strerror}.") from None
+    if max(stated, len(data)) > limit:
+        raise error(f"{path} is larger than the limit of {size(limit)}.")
+    return data
 
 
 def decode(data: bytes, path: Path, error: type[QuantcheckError]) -> str:

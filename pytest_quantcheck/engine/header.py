@@ -3,7 +3,6 @@
 import ctypes
 import hashlib
 import math
-import os
 import re
 from dataclasses import dataclass
 from functools import partial
@@ -13,13 +12,19 @@ from typing import Any
 import numpy as np
 
 from pytest_quantcheck.common.errors import ModelError
+from pytest_quantcheck.common.text import size
 from pytest_quantcheck.engine.native import InitParams, ggml, last_error, take_log
+
+MAX_HEADER_BYTES = 64 << 20
+MAX_KEYS = MAX_TENSORS = 100_000
+MAX_ARRAY_LENGTH = 1 << 22
+LONG_ARRAY = re.compile(r"<([\d,]+) values, sha256 (\w+)>")  # How metadata holds one.
 
 _STRING, _ARRAY = 8, 9
 _NUMBERS = {0: "u1", 1: "i1", 2: "u2", 3: "i2", 4: "u4", 5: "i4", 6: "f4", 7: "?"}
 _NUMBERS |= {10: "u8", 11: "i8", 12: "f8"}
 _UNUSED_TOKEN = 5
-_PADDING_TOKEN = re.compile(rb"\[PAD\d+\]")
+_PADDING_TOKEN = re.compile(rb"\[PAD\d+\]|<dummy\d+>")  # As llama.cpp's converters write them.
 _PER_TOKEN_KEYS = ("tokenizer.ggml.tokens", "tokenizer.ggml.token_type", "tokenizer.ggml.scores")
 _LONGEST_LIST = 256
 
@@ -50,24 +55,35 @@ class Header:
     def architecture(self) -> str:
         return str(self.metadata.get("general.architecture", ""))
 
+    @property
+    def predicts_next_token(self) -> bool:
+        """False where the header alone shows an encoder, encoder-decoder or diffusion model."""
+        has_encoder = any(tensor.name.startswith("enc.") for tensor in self.tensors)
+        return not has_encoder and self.hyperparameter("attention.causal") is not False
+
     def hyperparameter(self, name: str) -> Any:
         return self.metadata.get(f"{self.architecture}.{name}")
 
 
 def read_header(path: Path, shard: int = 0) -> Header:
     take_log()
-    file = ggml("gguf_init_from_file")(os.fsencode(path), InitParams(no_alloc=True))
+    # The parser believes any length that fits in what it is given, so it is not given the weights.
+    start = np.memmap(path, mode="r", shape=min(path.stat().st_size, MAX_HEADER_BYTES))
+    file = ggml("gguf_init_from_buffer")(start.ctypes.data, len(start), InitParams(no_alloc=True))
     if not file:
+        cause = "truncated" if len(start) < MAX_HEADER_BYTES else f"over {size(len(start))} long"
         raise ModelError(
-            f"{path} is truncated or its header is damaged ({last_error()}). "
-            "Download or convert it again."
+            f"{path} has a header that is damaged, {cause}, or from a newer llama.cpp "
+            f"({last_error()}). Download or convert it again."
         )
     try:
-        values = {
-            _text(ggml("gguf_get_key")(file, index)): _value(file, index)
-            for index in range(ggml("gguf_get_n_kv")(file))
-        }
-        count = ggml("gguf_get_n_tensors")(file)
+        keys, count = ggml("gguf_get_n_kv")(file), ggml("gguf_get_n_tensors")(file)
+        require_at_most(MAX_KEYS, keys, "keys", path)
+        require_at_most(MAX_TENSORS, count, "tensors", path)
+        arrays = (i for i in range(keys) if ggml("gguf_get_kv_type")(file, i) == _ARRAY)
+        longest = max((ggml("gguf_get_arr_n")(file, index) for index in arrays), default=0)
+        require_at_most(MAX_ARRAY_LENGTH, longest, "values under one key", path)
+        values = {_text(ggml("gguf_get_key")(file, i)): _value(file, i) for i in range(keys)}
         tensors = tuple(_tensor(file, index, shard) for index in range(count))
     finally:
         ggml("gguf_free")(file)
@@ -75,6 +91,11 @@ def read_header(path: Path, shard: int = 0) -> Header:
     real = _count_real_tokens(tokens, _array(values, "tokenizer.ggml.token_type"))
     values |= {key: _array(values, key)[:real] for key in _PER_TOKEN_KEYS if key in values}
     return Header({key: _plain(value) for key, value in values.items()}, tensors, len(tokens), real)
+
+
+def require_at_most(limit: int, count: int, things: str, path: Path) -> None:
+    if count > limit:
+        raise ModelError(f"{path} has {count:,} {things}; the limit is {limit:,}.")
 
 
 def _array(values: dict[str, Any], key: str) -> Any:

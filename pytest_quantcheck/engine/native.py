@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 import sys
 from collections import deque
 from ctypes import c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
@@ -15,6 +16,7 @@ from pytest_quantcheck.common.text import printable
 
 # ggml's own numbering: llama-cpp-python's table is off by one.
 _WARNING, _ERROR, _CONTINUED = 3, 4, 5
+_FUNCTION = re.compile(r"^(?:gguf|llama)_\w+: ")
 
 _log: deque[tuple[int, str]] = deque(maxlen=20_000)
 
@@ -45,7 +47,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "ggml_backend_dev_memory": (None, c_void_p, c_void_p, c_void_p),
     "ggml_backend_dev_backend_reg": (c_void_p, c_void_p),
     "ggml_backend_reg_name": (c_char_p, c_void_p),
-    "gguf_init_from_file": (c_void_p, c_char_p, InitParams),
+    "gguf_init_from_buffer": (c_void_p, c_void_p, c_size_t, InitParams),
     "gguf_free": (None, c_void_p),
     "gguf_get_data_offset": (c_size_t, c_void_p),
     "gguf_get_n_kv": (c_int64, c_void_p),
@@ -105,7 +107,7 @@ def take_log() -> str:
 
 def last_error() -> str:
     """Why the last call failed: llama.cpp says so only in its log."""
-    errors = [message.strip() for level, message in _log if level == _ERROR]
+    errors = [_FUNCTION.sub("", message).strip() for level, message in _log if level == _ERROR]
     return printable("; ".join(errors[:3]))[:600] or "llama.cpp gave no reason"
 
 

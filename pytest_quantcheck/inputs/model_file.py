@@ -1,6 +1,7 @@
 """A GGUF model on disk, in one file or several, and what can be wrong with it as a file."""
 
 import hashlib
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -8,17 +9,25 @@ from pathlib import Path
 
 from pytest_quantcheck.common import progress
 from pytest_quantcheck.common.errors import ModelError
-from pytest_quantcheck.engine.header import Header, read_header
+from pytest_quantcheck.engine.header import (
+    MAX_HEADER_BYTES,
+    MAX_TENSORS,
+    Header,
+    read_header,
+    require_at_most,
+)
 from pytest_quantcheck.engine.quantize import FILE_TYPES
 from pytest_quantcheck.inputs.naming import SHARD
 
 MAX_SHARDS = 2_000
-MAX_TENSORS = 100_000
+_MAGIC = re.compile(rb"GGUF[\2\3]\0\0\0")
 _LARGEST_ALIGNMENT = 1 << 16
 _SIDECARS = {"mmproj": "projector", "projector": "projector", "clip": "projector"}
 _SIDECARS |= {"clip-vision": "projector", "imatrix": "imatrix", "adapter": "adapter"}
 _IMPOSTORS = {
     b"version https://git-lfs": "is a Git LFS pointer, not the model. Run `git lfs pull`.",
+    b"/annex/objects/": "is a git-annex pointer, not the model. Run `git annex get`.",
+    b"{": "is JSON, perhaps a server's error message, not a model. Download it again.",
     b"<": "is a web page, not a model. Download it again, from the direct link.",
     b"\0\0\0\0": "starts with zeros: it was never finished. Download or quantize it again.",
 }
@@ -80,7 +89,8 @@ def _stamp(path: Path, shards: int) -> Stamp:
     except FileNotFoundError:
         if shards > 1:
             raise ModelError(
-                f"The shard {path} is missing. Put all {shards} shards in one folder."
+                f"The shard {path} is missing. Put all {shards} shards in one folder, "
+                "without joining them."
             ) from None
         link = " It is a link to a file that is gone." if path.is_symlink() else ""
         raise ModelError(f"{path} does not exist.{link}") from None
@@ -110,8 +120,7 @@ def describe(file: ModelFile) -> Header:
     """The first shard's metadata with the tensors of all, once the files prove whole."""
     headers = [_read_shard(file, number) for number in range(len(file.shards))]
     tensors = tuple(tensor for header in headers for tensor in header.tensors)
-    if len(tensors) > MAX_TENSORS:
-        raise ModelError(f"{file.path} has {len(tensors):,} tensors; the limit is {MAX_TENSORS:,}.")
+    require_at_most(MAX_TENSORS, len(tensors), "tensors", file.path)
     _require_one_set(file, headers)
     file.require_unchanged()
     return replace(headers[0], tensors=tensors)
@@ -130,13 +139,14 @@ def _read_shard(file: ModelFile, number: int) -> Header:
         raise ModelError(
             f"{path} is truncated: it has {size:,} of its {end:,} bytes. Download or copy it again."
         )
+    # A first shard may hold no tensors, and then only a search finds where it ends.
+    if _MAGIC.search(_read_at(path, end or 4, _LARGEST_ALIGNMENT if end else MAX_HEADER_BYTES)):
+        raise ModelError(
+            f"{path} is several GGUF files joined with `cat`, and llama.cpp reads only the first. "
+            "Keep shards apart, or join them with `llama-gguf-split --merge`."
+        )
     count = header.metadata.get("split.count")
     if isinstance(count, int) and count > 1 and len(file.shards) == 1:
-        if b"GGUF" in _read_at(path, end or 4, _LARGEST_ALIGNMENT if end else 64 << 20):
-            raise ModelError(
-                f"{path} is {count} shards joined with `cat`, which llama.cpp cannot read. "
-                "Keep the shards apart, or join them with `llama-gguf-split --merge`."
-            )
         raise ModelError(
             f"{path} is one shard of {count}, and the others are missing. "
             f"Keep them together, under names that end in -00001-of-{count:05}.gguf and so on."

@@ -1,6 +1,7 @@
 """Finding and reading the settings, and laying flags over them."""
 
 import os
+import re
 import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,7 +15,10 @@ from pytest_quantcheck.inputs.settings import Settings
 
 SETTINGS_FILE = "quantcheck.toml"
 MAX_SETTINGS_BYTES = 1 << 20
-MAX_LINE_DOTS = 1_000  # tomllib's time and memory grow with the square of a dotted key's depth.
+MAX_KEY_DEPTH = 32  # tomllib's time and memory grow with the square of a dotted key's depth.
+
+_KEY_PART = r"""[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+'"""
+_DEEP_KEY = re.compile(rf"(?:\.[ \t]*+(?:{_KEY_PART})[ \t]*+){{{MAX_KEY_DEPTH}}}")
 
 
 @dataclass(frozen=True)
@@ -77,7 +81,7 @@ def _tools(document: dict[str, Any]) -> dict[str, Any]:
 def _parse(file: Path) -> dict[str, Any]:
     text = read_text(file, MAX_SETTINGS_BYTES, SettingsError)
     too_deep = SettingsError(f"{file} is nested too deeply to be settings.")
-    if any(line.count(".") > MAX_LINE_DOTS for line in text.splitlines()):
+    if _DEEP_KEY.search(text):
         raise too_deep
     try:
         return tomllib.loads(text)

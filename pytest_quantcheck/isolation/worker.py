@@ -23,7 +23,7 @@ _LAST_LINES = 8
 
 class Worker:
     def __init__(self, stall_timeout: float) -> None:
-        self._stall_timeout = stall_timeout
+        self._stall_timeout = min(stall_timeout, threading.TIMEOUT_MAX)
         self._child: _Child | None = None
 
     def start(self) -> "_Child":

@@ -1,6 +1,6 @@
 """What is wrong with a quant's file, whatever its KLD."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
 
@@ -11,7 +11,7 @@ from pytest_quantcheck.inputs.model_file import file_type
 from pytest_quantcheck.inputs.naming import short_name, type_in
 from pytest_quantcheck.measurements.integrity import identity, tokenizer
 from pytest_quantcheck.measurements.integrity.finding import Finding
-from pytest_quantcheck.measurements.integrity.metadata import compare_metadata
+from pytest_quantcheck.measurements.integrity.metadata import ARCHITECTURE, compare_metadata
 from pytest_quantcheck.measurements.integrity.tensors import compare_tensors, tensor_errors
 from pytest_quantcheck.project.quant import Quant
 from pytest_quantcheck.project.source import Source
@@ -27,24 +27,38 @@ class Integrity:
     def findings(self) -> list[Finding]:
         """All that the `accept` setting does not excuse."""
         own, baseline, cache = self._own, self._baseline, self.quant.runtime.cache
-        found = [
-            *own.provenance(self._corpora),
-            *self._copies(),
-            *identity.overstated_name(type_in(own.path.name), own.header),
-            *identity.foreign_shards(own.file, own.header),
-            *compare_metadata(baseline.header, own.header),
-            *self._tokenizer_findings(),
-            *cache.remember(
+        metadata = self._unexcused(compare_metadata(baseline.header, own.header))
+        if any(finding.key == ARCHITECTURE for finding in metadata):
+            return metadata  # All else would differ too, and bury the cause.
+        tensors = self._unexcused(
+            cache.remember(
                 cache.folder("integrity", baseline.sha256, own.sha256),
                 list[Finding],
-                lambda: list(compare_tensors(baseline.weights, own.weights)),
-            ),
-        ]
-        return [finding for finding in found if not self.quant.accepts(finding.key)]
+                lambda: compare_tensors(baseline.weights, own.weights),
+            )
+        )
+        faulty = {finding.key for finding in tensors}
+        return self._unexcused(
+            [
+                *own.provenance(self._corpora),
+                *self._misnaming(),
+                *identity.shards_of_another_quant(own.file, own.header),
+                *identity.shards_of_another_model(own.file, own.header, faulty),
+                *metadata,
+                *self._tokenizer_findings(),
+                *tensors,
+            ]
+        )
 
     def require_same_vocabulary(self) -> None:
         """Distributions over different tokens cannot be compared."""
         expected, found = self._baseline.header, self._own.header
+        if expected.predicts_next_token != found.predicts_next_token:
+            encoder = self._own if expected.predicts_next_token else self._baseline
+            raise ModelError(
+                f"{self._own.label} cannot be compared with the baseline. {encoder.label} is an "
+                f"encoder ({encoder.header.architecture}): it has no next-token distribution."
+            )
         if expected.metadata.get(tokenizer.TOKENS) == found.metadata.get(tokenizer.TOKENS):
             return
         if self.quant.accepts(tokenizer.TOKENS) and expected.real_tokens <= found.vocabulary_size:
@@ -56,6 +70,9 @@ class Integrity:
         errors = tensor_errors(self._baseline.weights, self._own.weights)
         lines = [f"  {printable(str(error))}" for error in errors[:count]]
         return "\n".join(["The tensors furthest from what their type should give:", *lines])
+
+    def _unexcused(self, findings: Iterable[Finding]) -> list[Finding]:
+        return [finding for finding in findings if not self.quant.accepts(finding.key)]
 
     def _tokenizer_findings(self) -> list[Finding]:
         own, baseline = self._own, self._baseline
@@ -76,10 +93,15 @@ class Integrity:
             )
         )
 
+    def _misnaming(self) -> list[Finding]:
+        if self.quant.declared:
+            return []
+        own = self._own
+        copies = list(islice(self._copies(), 1))
+        return copies or list(identity.misleading_name(type_in(own.path.name), own.header))
+
     def _copies(self) -> Iterator[Finding]:
         quant, own = self.quant, self._own
-        if quant.declared:
-            return
         if not quant.baseline.stands_in and _same_weights(own, self._baseline):
             yield Finding("copy", f"It is a copy of the baseline, {self._baseline.label}.")
             return
@@ -105,4 +127,4 @@ class Integrity:
 
 def _same_weights(a: Source, b: Source) -> bool:
     same_layout = identity.layout(a.header) == identity.layout(b.header)
-    return same_layout and a.weights.summaries == b.weights.summaries
+    return same_layout and (a.sha256 == b.sha256 or a.weights.summaries == b.weights.summaries)

@@ -8,10 +8,13 @@ import numpy as np
 
 from pytest_quantcheck.common.files import digest
 from pytest_quantcheck.common.text import quoted
-from pytest_quantcheck.engine.header import Header
+from pytest_quantcheck.engine.header import LONG_ARRAY, Header
 from pytest_quantcheck.measurements.integrity.finding import Finding
 
+ARCHITECTURE = "general.architecture"
 TEMPLATE_PREFIX = "tokenizer.chat_template"
+# Hyperparameters that llama.cpp does not keep under the architecture's name.
+_UNPREFIXED = ("xielu.", "diffusion.")
 
 
 def chat_template_hash(header: Header) -> str:
@@ -21,13 +24,17 @@ def chat_template_hash(header: Header) -> str:
 def compare_metadata(baseline: Header, quant: Header) -> Iterator[Finding]:
     """Names, tags, licences and imatrix notes may differ freely: llama.cpp does not act on them."""
     if baseline.architecture != quant.architecture:
-        yield changed("general.architecture", baseline.architecture, quant.architecture)
+        yield changed(ARCHITECTURE, baseline.architecture, quant.architecture)
         return
     prefix = f"{baseline.architecture}."
     expected, found = (_implied(header) | header.metadata for header in (baseline, quant))
     for key in sorted(baseline.metadata.keys() | quant.metadata.keys()):
-        matters = key.startswith((prefix, TEMPLATE_PREFIX)) and key != f"{prefix}vocab_size"
-        if matters and not _same(expected.get(key), found.get(key)):
+        matters = key.startswith((prefix, TEMPLATE_PREFIX, *_UNPREFIXED))
+        if (
+            matters
+            and key != f"{prefix}vocab_size"
+            and not _same(expected.get(key), found.get(key))
+        ):
             yield changed(key, baseline.metadata.get(key), quant.metadata.get(key))
 
 
@@ -62,10 +69,12 @@ def changed(key: str, expected: object, found: object, evidence: str = "") -> Fi
         start = max(len(list(same)) - 20, 0)
         expected, found = (("..." if start else "") + text[start:] for text in (expected, found))
     message = f"{key} is {_shown(found)}, where the baseline's is {_shown(expected)}."
-    return Finding(key, f"{message} {evidence}".strip())
+    return Finding(key, f"{message} {evidence.strip()}".strip())
 
 
 def _shown(value: object) -> str:
     if isinstance(value, float):
         return f"{value:.7g}" if abs(value) < 1e6 else f"{value:.0f}"
+    if isinstance(value, str) and (array := LONG_ARRAY.fullmatch(value)):
+        return f"a list of {array[1]} values (digest {array[2][:8]})"
     return "missing" if value is None else quoted(value, 120)

@@ -1,19 +1,27 @@
 """Each tensor, against the baseline's."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from statistics import median
 
 import numpy as np
 
 from pytest_quantcheck.common.text import counted
 from pytest_quantcheck.engine.header import Header, Tensor
 from pytest_quantcheck.measurements.integrity.finding import Finding
-from pytest_quantcheck.measurements.integrity.tensor_summary import TensorSummary, unpadded_shape
+from pytest_quantcheck.measurements.integrity.tensor_summary import (
+    TensorSummary,
+    has_experts,
+    part_edges,
+    unpadded_shape,
+)
 
 _TIED = {"output.weight": "token_embd.weight"}
 _NEGLIGIBLE = 5e-5  # Weights this small underflow a block's 16-bit scale in a healthy quant.
+_TERNARY_ERROR = 0.85  # On weights that were not trained to be ternary.
 
 
 @dataclass(frozen=True)
@@ -34,23 +42,26 @@ class Weights:
 class TensorError:
     name: str
     type: str
-    expert: int | None
+    part: str  # Where the error is, unless it is spread over the whole tensor.
     error: float  # RMS, relative to the baseline's weights.
     expected: float
     zeroed: bool
 
     def __str__(self) -> str:
-        where = self.name if self.expert is None else f"{self.name} (expert {self.expert})"
+        where = f"{self.name} ({self.part})" if self.part else self.name
         if self.zeroed:
             return f"{where} is all zeros"
+        error = f"{self.error:.1%}" if self.error < 10 else f"{self.error:.3g} times its size"
         return (
-            f"{where} is {self.error:.1%} off the baseline's, "
+            f"{where} is {error} off the baseline's, "
             f"where {self.type} gives about {self.expected:.1%}"
         )
 
 
 def expected_error(tensor: Tensor) -> float:
-    """Each bit halves the error. This is within a third for each type from Q3_K to Q8_0."""
+    """Each bit halves the error. This is within a half for each type from IQ1_S to Q8_0."""
+    if tensor.type.startswith("TQ"):
+        return _TERNARY_ERROR
     return float(max(2.2 * 2 ** -(8 * tensor.size / max(tensor.weights, 1)), 0.002))
 
 
@@ -62,28 +73,29 @@ def tensor_errors(baseline: Weights, quant: Weights) -> list[TensorError]:
         if not (original and tensor):
             continue
         shape = unpadded_shape(original, baseline.header)
-        if shape != unpadded_shape(tensor, quant.header):
-            continue
-        expected, found = (
-            baseline.summaries[original.name].folds,
-            quant.summaries[tensor.name].folds,
-        )
-        floor = _NEGLIGIBLE * math.sqrt(max(math.prod(shape) / len(expected), 1))
-        distances = np.linalg.norm(found - expected, axis=1)
-        relative = distances / np.maximum(np.linalg.norm(expected, axis=1), floor)
-        relative[(distances < floor) & (relative > 0.02)] = 0
-        worst = int(relative.argmax())
-        errors.append(
-            TensorError(
-                name=name,
-                type=tensor.type,
-                expert=worst if len(expected) > 1 else None,
-                error=float(relative[worst]),
-                expected=math.hypot(expected_error(tensor), expected_error(original)),
-                zeroed=bool(relative[worst]) and not found[worst].any(),
-            )
-        )
+        if shape == unpadded_shape(tensor, quant.header):
+            folds = baseline.summaries[original.name].folds, quant.summaries[tensor.name].folds
+            part, error, zeroed = _distance(*folds, shape)
+            expected = math.hypot(expected_error(tensor), expected_error(original))
+            errors.append(TensorError(name, tensor.type, part, error, expected, zeroed))
     return sorted(errors, key=lambda found: -found.error / found.expected)
+
+
+def _distance(
+    original: np.ndarray, found: np.ndarray, shape: tuple[int, ...]
+) -> tuple[str, float, bool]:
+    """Where two tensors differ most, by how much, and whether the second is zero there."""
+    floor = _NEGLIGIBLE * math.sqrt(max(math.prod(shape) / len(original), 1))
+    sizes = np.maximum(np.linalg.norm(original, axis=1), floor)
+    distances = np.linalg.norm(found - original, axis=1)
+    distances[(distances < floor) & (distances > 0.02 * sizes)] = 0
+    errors, overall = distances / sizes, float(np.linalg.norm(distances) / np.linalg.norm(sizes))
+    worst = int(errors.argmax())
+    if errors[worst] <= 1.3 * overall:  # Folds are noisy, so one part is always a little worse.
+        return "", overall, bool(overall) and not found.any()
+    first, stop = part_edges(shape)[worst : worst + 2]
+    part = f"expert {worst}" if has_experts(shape) else f"rows {first:,} to {stop - 1:,}"
+    return part, float(errors[worst]), not found[worst].any()
 
 
 def non_finite_tensors(summaries: Mapping[str, TensorSummary]) -> Iterator[Finding]:
@@ -94,33 +106,55 @@ def non_finite_tensors(summaries: Mapping[str, TensorSummary]) -> Iterator[Findi
             )
 
 
-def compare_tensors(baseline: Weights, quant: Weights) -> Iterator[Finding]:
-    yield from non_finite_tensors(quant.summaries)
+def compare_tensors(baseline: Weights, quant: Weights) -> list[Finding]:
+    """At most one finding per tensor: the one nearest to the cause."""
+    findings: dict[str, Finding] = {}
+    for finding in (
+        *non_finite_tensors(quant.summaries),
+        *_mismatches(baseline, quant),
+        *_outliers(baseline, quant),
+        *_emptied_rows(baseline, quant),
+    ):
+        findings.setdefault(finding.key, finding)
+    return list(findings.values())
+
+
+def _mismatches(baseline: Weights, quant: Weights) -> Iterator[Finding]:
     for name in baseline.tensors | quant.tensors:
-        if problem := _mismatch(name, baseline, quant):
-            yield Finding(name, f"{name} {problem}.")
+        original, tensor = baseline.serving_as(name), quant.serving_as(name)
+        if not original:
+            yield Finding(name, f"{name} is a tensor that the baseline does not have.")
+        elif not tensor:
+            yield Finding(name, f"{name} is missing.")
+        elif unpadded_shape(original, baseline.header) != unpadded_shape(tensor, quant.header):
+            shapes = f"{list(tensor.shape)}, where the baseline's has {list(original.shape)}"
+            yield Finding(name, f"{name} has the shape {shapes}.")
+        elif quant.summaries[tensor.name].masked != baseline.summaries[original.name].masked:
+            yield Finding(name, f"{name} has infinite weights that differ from the baseline's.")
+
+
+def _outliers(baseline: Weights, quant: Weights) -> Iterator[Finding]:
     errors = tensor_errors(baseline, quant)
-    # Quantization-aware training or scaling moves every tensor, and then KLD is the judge.
-    usual = float(np.median([found.error for found in errors])) if errors else 0
+    by_type = defaultdict(list)
     for found in errors:
-        stands_out = found.error > 3 * max(found.expected, usual) + 0.02
-        unrelated = found.error > max(0.9, 1.6 * found.expected)
-        if found.name in _TIED and found.name not in quant.tensors and unrelated:
-            yield Finding(found.name, f"{found.name} is missing, and the baseline's is not tied.")
+        by_type[found.type].append(found.error)
+    # Quantization-aware training or scaling moves every tensor, and then KLD is the judge.
+    overall = median([found.error for found in errors] or [0])
+    usual = {name: min(overall, median(values)) for name, values in by_type.items()}
+    for found in errors:
+        stands_out = found.error > 3 * max(found.expected, usual[found.type]) + 0.02
+        unrelated = found.error > max(0.9, 1.4 * found.expected)
+        if found.name not in quant.tensors:
+            if unrelated:
+                yield Finding(found.name, f"{found.name} is missing; the baseline's is not tied.")
         elif found.zeroed or stands_out or unrelated:
             yield Finding(found.name, f"{found}.")
 
 
-def _mismatch(name: str, baseline: Weights, quant: Weights) -> str | None:
-    original, tensor = baseline.serving_as(name), quant.serving_as(name)
-    if not original:
-        return "is a tensor that the baseline does not have"
-    if not tensor:
-        return "is missing"
-    if unpadded_shape(original, baseline.header) != unpadded_shape(tensor, quant.header):
-        return (
-            f"has the shape {list(tensor.shape)}, where the baseline's has {list(original.shape)}"
-        )
-    if quant.summaries[tensor.name].masked != baseline.summaries[original.name].masked:
-        return "has infinite weights that differ from the baseline's"
-    return None
+def _emptied_rows(baseline: Weights, quant: Weights) -> Iterator[Finding]:
+    """An unfinished download leaves holes, too small for a tensor's error to show."""
+    for name, summary in quant.summaries.items():
+        original = baseline.serving_as(name)
+        if original and summary.zero_rows > baseline.summaries[original.name].faint_rows:
+            rows = counted(summary.zero_rows - baseline.summaries[original.name].faint_rows, "row")
+            yield Finding(name, f"{name} has {rows} of zeros where the baseline has weights.")

@@ -20,9 +20,12 @@ from pytest_quantcheck.measurements.integrity.metadata import changed
 TOKENS = "tokenizer.ggml.tokens"
 
 _PREFIX = "tokenizer.ggml."
+_TYPES = f"{_PREFIX}token_type"
 _UNUSED_BY_INFERENCE = f"{_PREFIX}padding_token_id"
 # Losing one of these is a fault even if no probe shows it.
-_ESSENTIAL = {f"{_PREFIX}{name}" for name in ("model", "pre", "merges", "eom_token_id")}
+_ESSENTIAL = {
+    _PREFIX + name for name in ("model", "pre", "merges", "eom_token_id", "suppress_tokens")
+}
 _MOST_SPECIAL_PROBES = 300
 
 PROBES = (
@@ -50,6 +53,7 @@ class Vocabulary:
     texts: list[str]  # Each token's bytes, as Latin-1.
     in_effect: dict[str, int]  # What llama.cpp takes for these keys, whether or not they are set.
     probes: dict[str, list[int]]
+    controls: list[int]
 
     @cached_property
     def pieces(self) -> list[bytes]:
@@ -64,8 +68,9 @@ def read_vocabulary(file: ModelFile) -> Vocabulary:
     with LoadedModel(file.path, EngineOptions(), vocab_only=True) as model:
         tokenizer = model.tokenizer
         pieces = [tokenizer.piece(token) for token in range(tokenizer.size)]
-        special = [p for token, p in enumerate(pieces) if tokenizer.is_control(token)]
-        probes = [f"a{p.decode(errors='ignore')} b" for p in special[:_MOST_SPECIAL_PROBES]]
+        controls = [token for token in range(tokenizer.size) if tokenizer.is_control(token)]
+        special = [pieces[token] for token in controls[:_MOST_SPECIAL_PROBES]]
+        probes = [f"a{piece.decode(errors='ignore')} b" for piece in special]
         in_effect = {
             "add_bos_token": tokenizer.adds_bos,
             "add_eos_token": tokenizer.adds_eos,
@@ -77,6 +82,7 @@ def read_vocabulary(file: ModelFile) -> Vocabulary:
             [piece.decode("latin-1") for piece in pieces],
             {_PREFIX + key: int(value) for key, value in in_effect.items()},
             _encode_each(model, [*PROBES, *probes]),
+            controls,
         )
     file.require_unchanged()
     return vocabulary
@@ -127,6 +133,9 @@ def compare_tokenizers(baseline: Side, quant: Side) -> Iterator[Finding]:
             continue
         if key == TOKENS:
             yield Finding(key, f"{_vocabulary_change(baseline, quant)} {evidence}".strip())
+        elif key == _TYPES:
+            if expected.get(TOKENS) == found.get(TOKENS):  # Otherwise that is the cause.
+                yield changed(key, was, now, f"{_control_change(baseline, quant)} {evidence}")
         elif key in baseline.vocabulary.in_effect:
             was_used, now_used = (side.vocabulary.in_effect[key] for side in (baseline, quant))
             if was_used != now_used or None not in (was, now):
@@ -134,7 +143,8 @@ def compare_tokenizers(baseline: Side, quant: Side) -> Iterator[Finding]:
                     f"That is {quant.vocabulary.show(now_used)} "
                     f"in place of {baseline.vocabulary.show(was_used)}."
                 )
-                yield changed(key, was, now, meaning if key.endswith("_id") else evidence)
+                telling = key.endswith("_id") and was_used != now_used
+                yield changed(key, was, now, meaning if telling else evidence)
         elif evidence or key in _ESSENTIAL or None not in (was, now):
             yield changed(key, was, now, evidence)
 
@@ -151,6 +161,15 @@ def _vocabulary_change(baseline: Side, quant: Side) -> str:
         parts.append(f"{counted(len(tokens) - 3, 'more token')} changed")
     return (
         f"{TOKENS}: a different vocabulary: {'; '.join(parts) or 'tokens are spelled otherwise'}."
+    )
+
+
+def _control_change(baseline: Side, quant: Side) -> str:
+    was, now = set(baseline.vocabulary.controls), set(quant.vocabulary.controls)
+    return " ".join(
+        f"{baseline.vocabulary.show(token)} is {'no longer' if token in was else 'now'} "
+        "a control token."
+        for token in sorted(was ^ now)[:3]
     )
 
 
