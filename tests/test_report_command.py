@@ -143,6 +143,17 @@ def test_corpora_are_pooled_by_tokens_and_the_larger_sample_is_kept(merge):
         )
 
 
+def test_cosines_are_pooled_by_passages(merge):
+    def embedded(corpus, cosine, passages):
+        metrics = {"cosine_mean": cosine, "cosine_min": cosine - 0.1}
+        fields = {"kind": "embeddings", "metrics": metrics, "settings": {"passages": passages}}
+        return report(quant("A", 1, comparison(0, corpus, **fields), comparison(0.1, corpus)))
+
+    metrics = merge(embedded("a", 0.9, 30), embedded("b", 0.5, 10)).expect(0).quant("A")["metrics"]
+
+    assert (metrics["cosine_mean"], metrics["cosine_min"]) == pytest.approx((0.8, 0.4))
+
+
 def sample(interval):
     return comparison(0.05, sampled=True, intervals={"kld_mean": interval} if interval else {})
 
@@ -217,13 +228,14 @@ def test_no_input_or_model_is_written_over(empty_repo):
         ("[" * 100_000, "is not a quantcheck report"),
         (report().model_dump_json().replace('"format":1', '"format":2'), "format"),
         (report(UNCHECKED, UNCHECKED).model_dump_json(), "lists the quant 'A' more than once"),
+        (report(*[UNCHECKED] * 1001).model_dump_json(), "over the limit of 1,000 quants"),
         (report(quant("A", 10**400)).model_dump_json(), "file_size of A is out of range"),
         (
             report(quant("A", 1, comparison(1, details={"by_position": [3]}))).model_dump_json(),
             "malformed comparison details: by_position.0",
         ),
     ],
-    ids=["empty", "nested", "later format", "twice", "huge", "details"],
+    ids=["empty", "nested", "later format", "twice", "many", "huge", "details"],
 )
 def test_malformed_reports(empty_repo, text, cause):
     empty_repo.command("report", empty_repo.write("bad.json", text)).expect(1, "bad.json", cause)
@@ -255,7 +267,7 @@ def test_a_fuzzed_report_gives_a_report_or_an_error(empty_repo):
     odd = [None, "", " ", "\n", "NaN", "Infinity", "-Infinity", -1, 0, 1e308, -1e308, 5e-324]
     odd += [10**400, 2**62, True, [], {}, [[]], "\ud800"]
     rng, statuses = random.Random(0), set()
-    for attempt in range(int(os.environ.get("FUZZ_ROUNDS", 100))):
+    for attempt in range(100):
         data = json.loads(text)
         for holder, key in rng.sample(list(slots(data)), rng.randint(1, 3)):
             holder[key] = rng.choice(odd)

@@ -223,11 +223,12 @@ def test_the_usual_table_is_one_block_in_80_columns():
     [
         crowded(),
         report(quant("A", 1, 0.0)),
+        report(quant("A", 1, 1e300)),
         report(quant("A", 1, float("inf")), quant("B", 1, float("nan"))),
         report(errored("A")),
         report(),
     ],
-    ids=["twenty", "zero", "not finite", "errored", "none"],
+    ids=["twenty", "zero", "huge", "not finite", "errored", "none"],
 )
 def test_the_page_is_self_contained_and_draws_within_its_charts(record):
     page = as_html(record)
@@ -267,7 +268,7 @@ def test_embedding_models_are_ranked_by_cosine():
 
     page = as_html(report(embedded("A", 3, 0.9999), embedded("B", 2, 0.9), embedded("C", 1, 0.99)))
 
-    assert "B is dominated by C." in page.text
+    assert "C dominates B." in page.text
     assert "KLD" not in page.text
     a, b, c = (float(attrs["cy"][:-1]) for tag, attrs in page.elements if tag == "circle")
     assert a < c < b  # The closest is at the top.

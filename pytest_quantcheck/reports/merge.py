@@ -18,26 +18,27 @@ from pytest_quantcheck.common.record import (
 )
 from pytest_quantcheck.common.text import quoted
 from pytest_quantcheck.reports.details import details_of
-from pytest_quantcheck.reports.table import corpora_of, on_corpora
+from pytest_quantcheck.reports.table import corpora_of, measured_metrics, on_corpora
 
 R = TypeVar("R", bound=Record)
 Runs = Mapping[str, Report]  # By the name of their file.
 
 _LARGEST_COUNT = 2**63
-_CHUNKING = ("chunk_tokens", "chunks")
+_MOST_QUANTS, _MOST_METRICS = 1000, 200
+_CHUNKING = ("chunk_tokens", "chunks", "passages")
 _MACHINE_SETTINGS = ("threads",)
 _MOST_DIFFERENCES = 10
 
 
-def _mean(values: np.ndarray, tokens: np.ndarray) -> float:
-    return float((values * tokens).sum() / tokens.sum())
+def _mean(values: np.ndarray, counts: np.ndarray) -> float:
+    return float((values * counts).sum() / counts.sum())
 
 
 # The metrics whose value on all corpora follows from their values on each. Percentiles do not.
 _POOLING: dict[str, Callable[[np.ndarray, np.ndarray], float]] = {
-    **dict.fromkeys(("kld_mean", "top1", "top5", "loss", "token_accuracy"), _mean),
+    **dict.fromkeys(("kld_mean", "top1", "top5", "loss", "token_accuracy", "cosine_mean"), _mean),
     **dict.fromkeys(("perplexity", "perplexity_ratio"), lambda v, n: np.exp(_mean(np.log(v), n))),
-    "delta_p_rms": lambda values, tokens: np.sqrt(_mean(values**2, tokens)),
+    "delta_p_rms": lambda values, counts: np.sqrt(_mean(values**2, counts)),
     "kld_max": lambda values, _: values.max(),
     "cosine_min": lambda values, _: values.min(),
 }
@@ -46,6 +47,10 @@ _POOLING: dict[str, Callable[[np.ndarray, np.ndarray], float]] = {
 def read_report(path: Path) -> Report:
     """A report that every format can be drawn from."""
     report = Report.read(path, "quantcheck report")
+    if len(report.quants) > _MOST_QUANTS or len(measured_metrics(report)) > _MOST_METRICS:
+        raise StorageError(
+            f"{path} is over the limit of {_MOST_QUANTS:,} quants and {_MOST_METRICS} metrics."
+        )
     for name, count in Counter(quant.name for quant in report.quants).items():
         if count > 1:
             raise StorageError(f"{path} lists the quant {quoted(name)} more than once.")
@@ -124,11 +129,14 @@ def _facts(report: Report) -> Iterator[tuple[str, object]]:
         if quant.sha256:
             yield f"The SHA-256 of {quant.name}'s file", quant.sha256
         for m in (measured for measured in quant.measurements if measured.configured):
+            corpus = m.corpus if m.kind == "comparison" else f"{m.corpus}, for {m.kind},"
             for key, value in m.settings.items():
                 if m.corpus and key == "text":
-                    yield f"The text of the corpus {m.corpus}", value
+                    yield f"The text of the corpus {corpus}", value
                 elif m.corpus and key in _CHUNKING:
-                    yield f"The chunking of {m.corpus} ({key})", value
+                    yield f"The chunking of {corpus} ({key})", value
+                elif m.kind == "generation" and key == "text":
+                    yield "The text of the prompts", value
                 elif key not in _MACHINE_SETTINGS:
                     yield f"The {key} setting of {quant.name} ({m.kind})", value
 
@@ -216,11 +224,17 @@ def _summarize(merged: QuantRecord, quants: Sequence[QuantRecord]) -> None:
                 merged.metrics |= {n: v for n, v in quant.metrics.items() if n in parts[0].metrics}
 
 
+def _count(measured: MeasurementRecord) -> int:
+    """What its means are taken over: tokens, or for embeddings, passages."""
+    count = measured.settings.get("passages")
+    return count if isinstance(count, int) and 0 < count < _LARGEST_COUNT else measured.tokens
+
+
 def _pooled(parts: Sequence[MeasurementRecord]) -> dict[str, float]:
-    tokens = np.array([m.tokens for m in parts], dtype=float)
+    counts = np.array(list(map(_count, parts)), dtype=float)
     with np.errstate(all="ignore"):
         return {
-            name: float(pool(np.array([m.metrics[name] for m in parts], dtype=float), tokens))
+            name: float(pool(np.array([m.metrics[name] for m in parts], dtype=float), counts))
             for name, pool in _POOLING.items()
             if all(name in m.metrics for m in parts)
         }

@@ -2,11 +2,21 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 _LEAST, _MOST = 1e-6, 1e6  # A logarithmic axis draws what lies beyond these at its ends.
-_NARROWEST = (270, 300)  # The plot in pixels, on a phone.
-_LETTER, _LINE, _DOT = 7, 13, 6
+_PLOT_WIDTHS = {"narrow": 240, "wide": 700}  # In pixels: the least that page.css gives each.
+_PLOT_HEIGHT, _LETTER, _LINE, _DOT = 300, 7.5, 13, 6
+_SIDES = [  # Where a name may stand: its anchor, and its offset from the dot.
+    ("start", 9, 0),
+    ("end", -9, 0),
+    ("middle", 0, -13),
+    ("start", 2, -13),
+    ("end", -2, 13),
+    ("middle", 0, 13),
+    ("start", 2, 13),
+    ("end", -2, -13),
+]
 
 Box = tuple[float, float, float, float]
 
@@ -19,7 +29,7 @@ class Axis:
 
     def place(self, value: float) -> float:
         low, high = self.scale(self.ticks[0][0]), self.scale(self.ticks[-1][0])
-        return round(100 * min(max((self.scale(value) - low) / (high - low), 0), 1), 2)
+        return round(100 * min(max((self.scale(value) - low) / (high - low or 1), 0), 1), 2)
 
 
 def linear_axis(
@@ -72,6 +82,7 @@ class Series:
 class Label:
     point: Point
     text: str
+    screen: str
     anchor: str
     dx: float
     dy: float
@@ -84,7 +95,7 @@ class Chart:
     x: Axis
     y: Axis
     series: Sequence[Series]
-    labels: Sequence[Label] = field(default=())
+    labels: Sequence[Label] = ()
 
 
 def finite(series: Iterable[Series]) -> list[Series]:
@@ -94,8 +105,12 @@ def finite(series: Iterable[Series]) -> list[Series]:
 
 
 def place_labels(x: Axis, y: Axis, dots: Sequence[Series]) -> list[Label]:
-    """Each name beside its dot, clear of the others on the narrowest screen, or not at all."""
-    width, height = _NARROWEST
+    """Each name beside its dot and clear of the others, or not at all."""
+    return [label for screen in _PLOT_WIDTHS for label in _labels(x, y, dots, screen)]
+
+
+def _labels(x: Axis, y: Axis, dots: Sequence[Series], screen: str) -> list[Label]:
+    width, height = _PLOT_WIDTHS[screen], _PLOT_HEIGHT
     centres = [
         (x.place(dot.points[0].x) * width / 100, (100 - y.place(dot.points[0].y)) * height / 100)
         for dot in dots
@@ -111,20 +126,9 @@ def place_labels(x: Axis, y: Axis, dots: Sequence[Series]) -> list[Label]:
             inside = left >= 0 and box[2] <= width + _LINE and box[3] <= height
             if inside and not any(_overlap(box, other) for other in taken):
                 taken.append(box)
-                labels.append(Label(dot.points[0], text, anchor, dx, dy))
+                labels.append(Label(dot.points[0], text, screen, anchor, dx, dy))
                 break
     return labels
-
-
-_SIDES = [
-    ("start", 9, 0),
-    ("end", -9, 0),
-    *(
-        (anchor, dx, dy)
-        for dy in (-13, 13)
-        for anchor, dx in (("middle", 0), ("start", 2), ("end", -2))
-    ),
-]
 
 
 def _overlap(a: Box, b: Box) -> bool:

@@ -37,7 +37,7 @@ COLUMNS = {
     "recall_drop": ("Recall drop", "how far it falls behind the baseline in that, at most."),
     "first_divergent_token": (
         "First divergence",
-        "how many tokens the quant writes before its text parts from the baseline's.",
+        "how many tokens the quant typically writes before it parts from the baseline.",
     ),
     "ends_turn": ("Ends turn", "how often the quant ends its answer, where the baseline does."),
     "peak_memory": ("Memory", "the peak of a process that loads the quant and fills its context."),

@@ -81,7 +81,7 @@ def _blocks(table: Table, width: int) -> Iterator[list[Line]]:
         body = [
             ([cells[i] for i in block], _colour(row))
             for row, cells in zip(table.rows, rows, strict=True)
-            if row.outcome or any(cells[i] for i in block[1:])
+            if any(cells[i] for i in block[1:])
         ]
         text = tabulate(
             [*top, *(cells for cells, _ in body)],  # As headers they would be padded.
