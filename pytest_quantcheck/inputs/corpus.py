@@ -64,11 +64,12 @@ class TextSource(Table):
         function = self.python.written.rpartition(":")[2] if self.python else None
         return Reader(self.field or self.column, self.split_by, function)
 
-    def matches(self) -> list[Path]:
+    def matches(self, setting: str = "corpus") -> list[Path]:
         """The files and folders that it names, or its hook's script."""
         if self.python:
-            return _matches(Location(self.python.root, self.python.written.rpartition(":")[0]))
-        return list(dict.fromkeys(path for place in self.path or () for path in _matches(place)))
+            script = Location(self.python.root, self.python.written.rpartition(":")[0])
+            return _matches(script, setting)
+        return list(dict.fromkeys(p for place in self.path or () for p in _matches(place, setting)))
 
     def corpus(self, name: str, paths: Sequence[Path] = ()) -> "Corpus":
         """All of it, or some of its matches, as one corpus."""
@@ -216,7 +217,7 @@ def _names(path: Path, function: str | None) -> Iterator[str]:
     yield from ("/".join(path.parts[-count:]) for count in range(2, len(path.parts)))
 
 
-def _matches(place: Location) -> list[Path]:
+def _matches(place: Location, setting: str) -> list[Path]:
     if place.written == BUILTIN:
         return [_BUILTIN_FILE]
     paths = [path for path in place.matches() if path.is_file() or any(_files_of(path))]
@@ -225,7 +226,7 @@ def _matches(place: Location) -> list[Path]:
         above = {folder for path in paths for folder in path.parents}
         paths = [path for path in paths if path not in above and not is_litter(path.name)]
     if not paths:
-        raise SettingsError(f"corpus: no file matches {place.path}.")
+        raise SettingsError(f"{setting}: no file matches {place.path}.")
     return paths
 
 
