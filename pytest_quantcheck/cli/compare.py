@@ -1,7 +1,52 @@
-"""`quantcheck compare`, which is not built yet."""
+"""`quantcheck compare`: which of two quants is closer to the baseline."""
 
-from pytest_quantcheck.cli.options import Commands
+import argparse
+from pathlib import Path
+
+from pytest_quantcheck.checks.no_worse import quant_named, require_unseen
+from pytest_quantcheck.cli.options import Commands, add_project_options, open_project, say
+from pytest_quantcheck.common.text import size
+from pytest_quantcheck.inputs.model_file import first_shard
+from pytest_quantcheck.project.discovery import type_of
+from pytest_quantcheck.project.project import Project
+from pytest_quantcheck.project.quant import Quant
+from pytest_quantcheck.project.source import Source
+from pytest_quantcheck.results.comparison import Comparison
+from pytest_quantcheck.results.contrast import Contrast
+
+_PHRASES = {
+    "better": "{} is better than {} on {}.",
+    "worse": "{} is worse than {} on {}.",
+    "cannot tell": "Cannot tell {} from {} on {}.",
+}
 
 
-def register(_: Commands) -> None:
-    pass
+def register(commands: Commands) -> None:
+    parser = commands.add_parser("compare", help="tell whether a quant is better than another")
+    parser.add_argument("quant", metavar="QUANT", help="a quant's name, or a GGUF file")
+    parser.add_argument("other", metavar="OTHER", help="the one to hold it against")
+    add_project_options(parser)
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    with open_project(arguments) as project:
+        own, other = (_quant(project, name) for name in (arguments.quant, arguments.other))
+        require_unseen([own, other], [data.corpus for data in project.corpora.values()])
+        answers = {}
+        for name, data in project.corpora.items():
+            contrast = Contrast(Comparison(own, data), Comparison(other, data))
+            say(*contrast.table().splitlines(), "")
+            answers[name] = contrast.answer
+        say(f"By mean KLD from {project.baseline.name}:")
+        for answer, phrase in _PHRASES.items():
+            if corpora := [name for name in answers if answers[name] == answer]:
+                say("  " + phrase.format(own.name, other.name, ", ".join(corpora)))
+        say(f"{own.name} takes {size(own.source.size)}, {other.name} {size(other.source.size)}.")
+
+
+def _quant(project: Project, name: str) -> Quant:
+    if name in project.quants or not (name.lower().endswith(".gguf") or Path(name).is_file()):
+        return quant_named(name, list(project.quants.values()))
+    source = Source(project.runtime, first_shard(Path(name).absolute()), name)
+    return Quant(name, type_of(source), source, project.baseline, project.settings)
