@@ -5,6 +5,7 @@ import os
 import random
 
 import pytest
+import tiny_models
 from model_repo import TEXT
 from sample_reports import comparison, errored, missed, other_kinds, quant, report
 
@@ -60,6 +61,22 @@ def test_the_jobs_of_a_matrix_add_up_to_one_run(repo, merge):
     limit = whole.quant("Q4_0")["metrics"]["kld_mean"]  # One corpus is over the mean of both.
     merge("whole.json", f"--limit=kld_mean={limit}").expect(0, "on each corpus: Q8_0 (")
     merge("whole.json", f"--limit=kld_mean={2 * limit}").expect(0, "on each corpus: Q4_0 (")
+
+
+def test_embedding_runs_merge_though_each_corpus_has_settings_of_its_own(empty_repo, merge):
+    for quant_type in ("F32", "Q8_0"):
+        empty_repo.add(quant_type, tiny_models.bert())
+    for name, text in ("short", TEXT[:2000]), ("long", TEXT[2000:12000]):
+        empty_repo.write(f"{name}.txt", text)
+        job = empty_repo.run(f"--quantcheck-corpus={name}.txt", chunks=None).expect(0)
+        empty_repo.write(f"{name}.json", json.dumps(job.report))
+    whole = empty_repo.run("--quantcheck-corpus=*.txt", chunks=None).quant("Q8_0")
+
+    merged = merge("short.json", "long.json").expect(0, "Mean cosine").quant("Q8_0")
+
+    assert len({m["settings"]["neighbors"] for m in merged["measurements"]}) == 2
+    for name in ("cosine_mean", "cosine_min"):
+        assert merged["metrics"][name] == pytest.approx(whole["metrics"][name], abs=1e-12)
 
 
 def settings(**changes):

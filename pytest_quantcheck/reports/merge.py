@@ -17,6 +17,7 @@ from pytest_quantcheck.common.record import (
     Report,
 )
 from pytest_quantcheck.common.text import quoted
+from pytest_quantcheck.engine.options import EngineOptions
 from pytest_quantcheck.reports.details import details_of
 from pytest_quantcheck.reports.table import corpora_of, measured_metrics, on_corpora
 
@@ -129,12 +130,14 @@ def _facts(report: Report) -> Iterator[tuple[str, object]]:
         if quant.sha256:
             yield f"The SHA-256 of {quant.name}'s file", quant.sha256
         for m in (measured for measured in quant.measurements if measured.configured):
-            corpus = m.corpus if m.kind == "comparison" else f"{m.corpus}, for {m.kind},"
+            corpus = m.corpus if m.kind == "comparison" else f"{m.corpus} ({m.kind})"
             for key, value in m.settings.items():
                 if m.corpus and key == "text":
                     yield f"The text of the corpus {corpus}", value
                 elif m.corpus and key in _CHUNKING:
                     yield f"The chunking of {corpus} ({key})", value
+                elif m.corpus and key not in EngineOptions.model_fields:
+                    yield f"The {key} setting of {corpus}", value
                 elif m.kind == "generation" and key == "text":
                     yield "The text of the prompts", value
                 elif key not in _MACHINE_SETTINGS:
