@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from pytest_quantcheck.common.text import counted, size
 from pytest_quantcheck.engine.options import EngineOptions
 from pytest_quantcheck.inputs.chunks import Chunk, scored_tokens, unpack
@@ -16,13 +18,17 @@ from pytest_quantcheck.storage.sketch import SKETCH, dense_dtype
 
 
 class Baseline(Model):
-    stands_in = False  # Whether this is a saved reference, and the model itself is elsewhere.
+    stands_in = False  # Whether it is other than a GGUF model: an export, or a checkpoint.
 
     def __init__(self, name: str, source: Source, engine: EngineOptions) -> None:
         super().__init__(name, source, engine)
         self.precision = self.runtime.settings.reference_precision
         self._chunks: dict[tuple[Corpus, int], list[Chunk]] = {}
         self._references: dict[int, Reference] = {}
+
+    def facing(self, source: Source) -> "Baseline":  # noqa: ARG002
+        """This baseline as one model under test is compared with it."""
+        return self
 
     def settings_for(self, settings: Settings) -> Settings:
         """The settings, with the defaults that this baseline calls for."""
@@ -40,15 +46,19 @@ class Baseline(Model):
         return self._chunks[corpus, window]
 
     def _tokenize(self, corpus: Corpus, window: int) -> list[Chunk]:
-        runtime, doing = self.runtime, f"Tokenizing {corpus.name}"
-        key = (self.source.sha256, runtime.build.commit, corpus.key, window)
+        runtime, key = self.runtime, (self._tokenizer_key(), corpus.key, window)
         segments = runtime.cache.segments("tokens", *key, model=self.source.label)
 
         def fill(_: set[str]) -> None:
-            rows = runtime.run(tokenize_corpus, self.source.file, corpus, window, doing=doing)
-            segments.write({"chunks": rows})
+            segments.write({"chunks": self._pack(corpus, window, f"Tokenizing {corpus.name}")})
 
         return unpack(*runtime.gather(segments, ["chunks"], fill))
+
+    def _tokenizer_key(self) -> object:
+        return self.source.sha256, self.runtime.build.commit
+
+    def _pack(self, corpus: Corpus, window: int, doing: str) -> np.ndarray:
+        return self.runtime.run(tokenize_corpus, self.source.file, corpus, window, doing=doing)
 
     def reference(self, window: int) -> Reference:
         """What is cached so far. Chunks go by their content, so all corpora share it."""

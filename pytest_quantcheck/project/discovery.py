@@ -10,10 +10,12 @@ import psutil
 from pytest_quantcheck.common.errors import QuantcheckError, SettingsError
 from pytest_quantcheck.common.text import size, suggestion
 from pytest_quantcheck.engine.header import Header
+from pytest_quantcheck.inputs.checkpoint_file import checkpoint_parts
 from pytest_quantcheck.inputs.hub import HubPath, Listing
 from pytest_quantcheck.inputs.locations import Location, relative
 from pytest_quantcheck.inputs.model_file import file_type, first_shard, shard_paths, sidecar_kind
 from pytest_quantcheck.inputs.naming import model_name, type_in
+from pytest_quantcheck.project.checkpoint_source import HubCheckpoint, LocalCheckpoint
 from pytest_quantcheck.project.hub_source import HubSource, list_repo
 from pytest_quantcheck.project.runtime import Runtime
 from pytest_quantcheck.project.source import Source
@@ -34,6 +36,32 @@ class Finder:
         return self._distinct(self._walk(self._root))
 
     def matching(self, location: Location, setting: str) -> list[Source]:
+        # Where a folder holds both, its checkpoint is the baseline and its GGUFs are the quants.
+        checkpoints = self._checkpoints(location)
+        if checkpoints and setting == "baseline":
+            return checkpoints
+        try:
+            return self._ggufs(location, setting)
+        except SettingsError:
+            if checkpoints:
+                return checkpoints
+            raise
+
+    def _checkpoints(self, location: Location) -> list[Source]:
+        runtime, found = self._runtime, list[Source]()
+        if place := location.hub:
+            listing, folder = self._listing(place), f"{place.pattern}/".lstrip("/")
+            inside = (n.removeprefix(folder) for n in listing.files if n.startswith(folder))
+            if parts := [folder + part for part in checkpoint_parts(inside)]:
+                label = place.label(place.pattern)
+                found.append(HubCheckpoint(runtime, listing, place.pattern, parts, label))
+        else:
+            for path in location.matches():
+                if parts := checkpoint_parts(file.name for file in path.glob("*")):
+                    found.append(LocalCheckpoint(runtime, path, parts, relative(path, self._root)))
+        return [self._sources.setdefault(source.path, source) for source in found]
+
+    def _ggufs(self, location: Location, setting: str) -> list[Source]:
         if place := location.hub:
             return self._on_hub(place, f"{setting}: no GGUF file matches {location.written}.")
         paths = location.matches()

@@ -32,18 +32,18 @@ class HubSource(Source):
     def __init__(
         self, runtime: Runtime, listing: Listing, name: str, parts: list[str], label: str
     ) -> None:
-        super().__init__(runtime, Path("hf", listing.repo, listing.commit, name), label)
-        self._listing, self._parts = listing, parts
+        super().__init__(runtime, Path("hf", listing.commit, listing.repo, name), label)
+        self._listing, self.parts = listing, parts
         self._located: Path | ModelError | None = None
         self._own_folder: Path | None = None
         runtime.on_close.callback(self.release)
 
     @property
     def _files(self) -> list[HubFile]:
-        for name in self._parts:
+        for name in self.parts:
             if name not in self._listing.files:
                 raise ModelError(f"{hub.SCHEME}{self._listing.repo} has no file {name}.")
-        return [self._listing.files[name] for name in self._parts]
+        return [self._listing.files[name] for name in self.parts]
 
     @property
     def size(self) -> int:
@@ -51,7 +51,7 @@ class HubSource(Source):
 
     @property
     def outline(self) -> ModelFile:
-        return ModelFile(tuple(map(Path, self._parts)), ())
+        return ModelFile(tuple(map(Path, self.parts)), ())
 
     def _version(self) -> object:
         return [(Path(file.name).name, file.content) for file in self._files]
@@ -75,7 +75,7 @@ class HubSource(Source):
     def _fetch(self) -> Path:
         runtime, files = self.runtime, self._files
         where, doing = (self._listing.repo, self._listing.commit), f"Downloading {self.label}"
-        paths = runtime.run(hub.find_downloaded, *where, self._parts, doing=doing)
+        paths = runtime.run(hub.find_downloaded, *where, self.parts, doing=doing)
         if paths is None:
             if not runtime.settings.keep_downloads:
                 self._own_folder = runtime.cache.folder(TEMPORARY, uuid.uuid4().hex)

@@ -15,6 +15,8 @@ from pytest_quantcheck.inputs.settings import Settings
 from pytest_quantcheck.inputs.settings_file import Configuration, configure
 from pytest_quantcheck.project.baseline import Baseline
 from pytest_quantcheck.project.calibration import CalibrationData
+from pytest_quantcheck.project.checkpoint import CheckpointBaseline, CheckpointQuant
+from pytest_quantcheck.project.checkpoint_source import CheckpointSource
 from pytest_quantcheck.project.discovery import (
     BASELINE_TYPES,
     Finder,
@@ -120,6 +122,8 @@ class Project:
         # Merely collecting tests downloads nothing.
         if is_export(source) and (source.is_at_hand or self.runtime.cache.remembers):
             return ExportedBaseline(source, engine)
+        if isinstance(source, CheckpointSource):
+            return CheckpointBaseline(source.path.name, source, engine)
         return Baseline(short_name(source.path.name) or stem(source.path.name), source, engine)
 
     def _open_quants(self, models: Sequence[Source]) -> dict[str, Quant]:
@@ -139,9 +143,7 @@ class Project:
                 "engine": settings.engine.overridden_by(entry.engine),
                 "accept": [*settings.accept, *entry.accept],
             }
-            declared[name] = Quant(
-                name, type_of(source), source, baseline, settings.model_copy(update=own)
-            )
+            declared[name] = self._quant(name, source, settings.model_copy(update=own))
         # A declared quant with a file's own name is that file, under its own settings.
         claimed = [q.source for n, q in declared.items() if n == short_name(q.source.path.name)]
         files = {
@@ -151,14 +153,22 @@ class Project:
         }
         names = unique_names({key: source.label for key, source in files.items()}, declared)
         found = {
-            names[key]: Quant(names[key], type_of(source), source, baseline, settings)
-            for key, source in files.items()
+            names[key]: self._quant(names[key], source, settings) for key, source in files.items()
         }
         if settings.quants is None and settings.baseline and declared:
             used = {baseline.source, *(quant.source for quant in declared.values())}
             unused = (source for source in self._finder.everything() if source not in used)
             self.other_files |= {source.label: "not listed in `quants`" for source in unused}
         return dict(sorted(found.items())) | declared
+
+    def _quant(self, name: str, source: Source, settings: Settings) -> Quant:
+        is_checkpoint = isinstance(source, CheckpointSource)
+        if is_checkpoint and not isinstance(self.baseline, CheckpointBaseline):
+            raise SettingsError(
+                f"{source.label} is a checkpoint, so `baseline` must be a checkpoint too."
+            )
+        kind = CheckpointQuant if is_checkpoint else Quant
+        return kind(name, type_of(source), source, self.baseline.facing(source), settings)
 
     @cached_property
     def _names_left_out(self) -> list[str]:

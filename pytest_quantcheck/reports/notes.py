@@ -1,10 +1,11 @@
-"""What a reader of the figures must know when the baseline is an exported reference."""
+"""What a reader of the figures must know when the baseline is not a GGUF model."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from pytest_quantcheck.common.errors import QuantcheckError
 from pytest_quantcheck.common.record import QuantRecord
+from pytest_quantcheck.project.checkpoint import CheckpointBaseline
 from pytest_quantcheck.project.export_file import Manifest
 from pytest_quantcheck.project.exported import CarriedCorpus, ExportedBaseline
 from pytest_quantcheck.project.project import Project
@@ -16,6 +17,12 @@ _NOISE_MARGIN = 2  # One other choice of kernels only samples the noise.
 
 def notes_on(project: Project, records: Sequence[QuantRecord]) -> Iterator[str]:
     baseline = project.baseline
+    if isinstance(baseline, CheckpointBaseline):
+        with suppress(QuantcheckError):
+            yield (
+                f"The reference comes from the checkpoint {baseline.name}, run in 32 bits by "
+                f"{baseline.checkpoint.programs}. Tensors are not compared with it one by one."
+            )
     if not isinstance(baseline, ExportedBaseline):
         return
     manifest, label = baseline.manifest, baseline.source.label
