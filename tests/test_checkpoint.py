@@ -136,11 +136,11 @@ def test_conversions_are_held_to_the_checkpoint(empty_repo):
 def test_a_checkpoint_on_the_hub_is_compared_with_a_fine_tune(empty_repo, monkeypatch, tmp_path):
     repo, tuned = empty_repo, tiny_models.llama()
     tuned.tensors["output.weight"] *= 1.5
-    write_checkpoint(repo.path / "runs-tuned", tuned)
-    original = write_checkpoint(repo.path / "runs-same")
+    write_checkpoint(repo.path / "run-1.2", tuned)
+    original = write_checkpoint(repo.path / "run-1.1")
     chat = [{"role": "user", "content": TEXT[:80]}, {"role": "assistant", "content": TEXT[80:900]}]
     repo.write("chats.jsonl", json.dumps({"messages": chat}))
-    repo.settings(f'baseline = "hf://{REPO}"\nquants = "runs-*"\ncorpus = "chats.jsonl"')
+    repo.settings(f'baseline = "hf://{REPO}"\nquants = "run-*"\ncorpus = "chats.jsonl"')
     repo.tests(
         "@pytest.mark.quant(threads=1)\ndef test_it(comparison): assert_kld(comparison, mean=1e-6)"
     )
@@ -150,8 +150,8 @@ def test_a_checkpoint_on_the_hub_is_compared_with_a_fine_tune(empty_repo, monkey
         )
         run = repo.run().expect(1)
     assert "pytorch_model.bin" not in hub.downloads
-    assert run.outcomes == {"runs-same": "passed", "runs-tuned": "failed"}
-    assert run.quant("runs-tuned")["metrics"]["kld_mean"] > 0.01
+    assert run.outcomes == {"run-1.1": "passed", "run-1.2": "failed"}
+    assert run.quant("run-1.2")["metrics"]["kld_mean"] > 0.01
 
 
 @needs_extra

@@ -46,6 +46,10 @@ class CheckpointSource(Source):
         programs = self.programs  # A missing extra is told before any download.
         return self.sha256, programs, self.runtime.settings.trust_remote_code
 
+    @property
+    def loaded_size(self) -> int:
+        return 2 * self.size  # Most are stored in 16 bits.
+
     @cached_property
     def header(self) -> Header:
         _ = self.programs

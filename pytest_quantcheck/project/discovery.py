@@ -19,8 +19,10 @@ from pytest_quantcheck.project.checkpoint_source import HubCheckpoint, LocalChec
 from pytest_quantcheck.project.hub_source import HubSource, list_repo
 from pytest_quantcheck.project.runtime import Runtime
 from pytest_quantcheck.project.source import Source
+from pytest_quantcheck.storage.upkeep import MARK
 
 BASELINE_TYPES = ("F32", "BF16", "F16")
+_NOT_THE_USERS = ("pyvenv.cfg", MARK)  # Signs of folders that hold no models of theirs.
 _SIDECAR_NAMES = {"mmproj": "projector", "imatrix.gguf": "imatrix"}
 
 
@@ -111,7 +113,9 @@ class Finder:
             yield from (path for name in sorted(files) if _is_gguf(path := Path(parent, name)))
             candidates, folders[:] = sorted(folders), []
             for folder in (Path(parent, name) for name in candidates):
-                hidden = folder.name.startswith(".") or os.path.exists(folder / "pyvenv.cfg")  # noqa: PTH110
+                hidden = folder.name.startswith(".") or any(
+                    os.path.exists(folder / sign) for sign in _NOT_THE_USERS
+                )  # noqa: PTH110
                 if not hidden and folder.resolve() not in seen:
                     seen.add(folder.resolve())
                     folders.append(folder.name)

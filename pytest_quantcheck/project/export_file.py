@@ -186,6 +186,10 @@ def _chunks_by_corpus(
     counts = [corpus.chunks for corpus in manifest.corpora]
     if packed.dtype != PACKED or min(counts) < 1 or sum(counts) != packed["starts_chunk"].sum():
         raise ValueError("its tokens are not those of its manifest")
+    if not 0 <= packed["token"].min() <= packed["token"].max() < len(manifest.vocabulary.texts):
+        raise ValueError("it has tokens outside its vocabulary")
+    if manifest.tensors.keys() != {tensor.name for tensor in manifest.header.tensors}:
+        raise ValueError("it lacks some tensors")
     chunks, row = unpack(packed), manifest.row
     for chunk in chunks:
         for key, block in zip(block_keys(chunk), in_blocks(chunk.positions), strict=True):

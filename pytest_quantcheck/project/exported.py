@@ -74,6 +74,10 @@ class ExportedSource(Source):
     def size(self) -> int:
         return self.manifest.size
 
+    @property
+    def loaded_size(self) -> int:
+        return 0
+
     @cached_property
     def header(self) -> Header:
         return self.manifest.header

@@ -45,8 +45,10 @@ class Project:
         self.quants = self._open_quants(models)
         for quant in self.quants.values():
             quant.neighbours = [other for other in self.quants.values() if other is not quant]
-        with suppress(QuantcheckError):
-            runtime.largest_model = self.baseline.source.size
+        # No quant is larger than a baseline that runs here.
+        for model in (self.baseline, *(self.quants.values() if self.baseline.stands_in else ())):
+            with suppress(QuantcheckError):
+                runtime.largest_model = max(runtime.largest_model, model.source.loaded_size)
 
     @classmethod
     def open(cls, folder: str | Path = ".", **settings: object) -> Self:
@@ -151,7 +153,7 @@ class Project:
             for source in models
             if source is not baseline.source and source not in claimed
         }
-        names = unique_names({key: source.label for key, source in files.items()}, declared)
+        names = unique_names({key: _as_file(source) for key, source in files.items()}, declared)
         found = {
             names[key]: self._quant(names[key], source, settings) for key, source in files.items()
         }
@@ -177,6 +179,11 @@ class Project:
         if not self.is_narrowed:
             return []
         with suppress(SettingsError):  # A job of a CI matrix may hold only its own file.
-            labels = {str(source.path): source.label for source in self._listed(written)}
+            labels = {str(source.path): _as_file(source) for source in self._listed(written)}
         types = [*map(type_in, labels.values()), *(entry.type for entry in written.quant.values())]
         return [*unique_names(labels).values(), *written.quant, *filter(None, types)]
+
+
+def _as_file(source: Source) -> str:
+    """A quant's name leaves out its file's suffix, and the `.5` of a folder `v1.5` is none."""
+    return source.label + (".folder" if isinstance(source, CheckpointSource) else "")

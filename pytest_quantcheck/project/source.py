@@ -53,6 +53,11 @@ class Source:
     def size(self) -> int:
         return self.file.size
 
+    @property
+    def loaded_size(self) -> int:
+        """The memory that its weights take here."""
+        return self.size
+
     @cached_property
     def header(self) -> Header:
         return self._by_version("header", Header, describe, "Reading")

@@ -45,7 +45,12 @@ def notes_on(project: Project, records: Sequence[QuantRecord]) -> Iterator[str]:
             )
         for record in records:
             pinned = record.sha256 == manifest.sha256 or record.name == manifest.name
-            if pinned and record.sha256 and "kld_mean" in record.metrics:
+            if (
+                pinned
+                and manifest.origin.build_key
+                and record.sha256
+                and "kld_mean" in record.metrics
+            ):
                 yield _against_its_pin(project.quants[record.name], record, manifest)
 
 
