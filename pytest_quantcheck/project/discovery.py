@@ -113,9 +113,8 @@ class Finder:
             yield from (path for name in sorted(files) if _is_gguf(path := Path(parent, name)))
             candidates, folders[:] = sorted(folders), []
             for folder in (Path(parent, name) for name in candidates):
-                hidden = folder.name.startswith(".") or any(
-                    os.path.exists(folder / sign) for sign in _NOT_THE_USERS
-                )  # noqa: PTH110
+                marked = any(os.path.exists(folder / sign) for sign in _NOT_THE_USERS)  # noqa: PTH110
+                hidden = marked or folder.name.startswith(".")
                 if not hidden and folder.resolve() not in seen:
                     seen.add(folder.resolve())
                     folders.append(folder.name)
