@@ -31,7 +31,7 @@ def test_with_no_setup_embeddings_are_checked_in_place_of_kld_and_cached(berts):
     assert coarse["cosine_min"] < coarse["cosine_mean"] < fine["cosine_min"] < 1
     assert coarse["neighbor_overlap"] < fine["neighbor_overlap"]
     checked = {check["metric"] for check in run.quant("Q8_0")["checks"]}
-    assert checked == {"integrity", "cosine_mean", "cosine_min"}
+    assert checked == {"integrity", "cosine_mean", "cosine_min", "neighbor_overlap"}
     cached = berts.cached("embeddings")
     damaged = tiny_models.bert()
     damaged.tensors["blk.1.ffn_down.weight"] = damaged.tensors["blk.1.ffn_down.weight"][::-1]
@@ -41,6 +41,22 @@ def test_with_no_setup_embeddings_are_checked_in_place_of_kld_and_cached(berts):
 
     assert run.outcomes == {"Q8_0": "failed", "Q4_0": "passed"}
     assert len(berts.cached("embeddings").items() - cached.items()) == 1
+
+
+def test_vectors_that_all_point_one_way_do_not_hide_damage(empty_repo):
+    """Some models give any two texts a high cosine."""
+    for quant_type, seed in ("F32", 0), ("Q8_0", 0), ("Q4_0", 1):
+        model = tiny_models.bert(seed)
+        model.tensors["blk.1.layer_output_norm.bias"] += 5
+        if seed:
+            model.tensors["token_embd.weight"] *= 0
+        empty_repo.add(quant_type, model)
+
+    run = empty_repo.run("-k", "embeddings").expect(1)
+
+    assert run.outcomes == {"Q8_0": "passed", "Q4_0": "failed"}
+    failed = [check["metric"] for check in run.quant("Q4_0")["checks"] if not check["passed"]]
+    assert failed == ["neighbor_overlap"]
 
 
 def test_a_baseline_whose_vectors_have_collapsed_fails_though_its_quant_agrees(empty_repo):

@@ -121,3 +121,13 @@ def test_lists_too_long_and_nan_logits_are_errors(repo):
         _ = Recall(project.quants["Q8_0"]).curve
     with Project.open(repo.path, recall=SHORT) as project, pytest.raises(ModelError, match="NaN"):
         _ = Recall(project.quants["F16"]).curve
+
+
+@pytest.mark.real_model
+def test_on_smollm2_q4_k_m_keeps_its_recall_and_q2_k_collapses(smollm2, tmp_path):
+    recipes = {name: {"type": name} for name in ("Q4_K_M", "Q2_K")}
+    sweep = {"words": 256, "words_per_length": 256}
+
+    with Project.open(tmp_path, baseline=smollm2, quant=recipes, recall=sweep) as project:
+        assert_recall(Recall(project.quants["Q4_K_M"]), 0.7, drop=0.15)
+        assert Recall(project.quants["Q2_K"]).metrics["recall_drop"] > 0.4

@@ -29,15 +29,15 @@ _FAMILIES = {
     2: (2.00, 0.35),
     1: (4.50, 0.20),
 }
-# Likewise for embedding models: the lowest mean cosine, and the lowest of any passage.
+# Likewise for embedding models: floors on the mean cosine, the lowest, and the neighbor overlap.
 _EMBEDDING_FAMILIES = {
-    8: (0.99, 0.90),
-    6: (0.98, 0.85),
-    5: (0.95, 0.75),
-    4: (0.90, 0.65),
-    3: (0.80, 0.50),
-    2: (0.60, 0.25),
-    1: (0.30, 0.05),
+    8: (0.99, 0.90, 0.75),
+    6: (0.98, 0.85, 0.70),
+    5: (0.95, 0.75, 0.60),
+    4: (0.90, 0.65, 0.50),
+    3: (0.80, 0.50, 0.40),
+    2: (0.60, 0.25, 0.25),
+    1: (0.30, 0.05, 0.10),
 }
 
 
@@ -74,8 +74,12 @@ def default_limits(measurement: Measurement) -> dict[str, float]:
         builtin_text = measurement.data.corpus.is_builtin
         return default_quality(expected_bits(measurement.quant), builtin_text=builtin_text)
     if isinstance(measurement, Embeddings):
-        mean, lowest = _EMBEDDING_FAMILIES[_family(expected_bits(measurement.quant))]
-        return {"cosine_mean": mean, "cosine_min": lowest}
+        mean, lowest, overlap = _EMBEDDING_FAMILIES[_family(expected_bits(measurement.quant))]
+        cosines = {"cosine_mean": mean, "cosine_min": lowest}
+        # Among near copies, which other text may hold, the nearest is a matter of chance.
+        return cosines | (
+            {"neighbor_overlap": overlap} if measurement.data.corpus.is_builtin else {}
+        )
     return {}
 
 

@@ -37,7 +37,8 @@ _KV_TYPES |= {"iq4_nl": 20, "bf16": 30}
 def no_next_token(file: object) -> ModelError:
     return ModelError(
         f"{file} is an encoder, encoder-decoder or diffusion model: "
-        "it has no next-token distribution to compare."
+        "it has no next-token distribution to compare. An embedding model is checked by its "
+        'vectors: set task = "embedding", and limits such as cosine_mean.'
     )
 
 

@@ -59,7 +59,7 @@ class Generation(Measurement):
         """One per prompt."""
         self._require_comparable()
         most = self.settings.max_tokens
-        expected = self._generate(self.quant.baseline, [most] * len(self.prompts))
+        expected = self._expected
         ended = [bool(output["ends_turn"][-1]) for output in expected]
         found = self._generate(self.quant, [most * _PATIENCE if end else most for end in ended])
         answers = [
@@ -132,6 +132,10 @@ class Generation(Measurement):
             "generation", list[list[int]], tokenize_prompts, self.prompts, self.settings.chat
         )
 
+    @cached_property
+    def _expected(self) -> list[np.ndarray]:
+        return self._generate(self.quant.baseline, [self.settings.max_tokens] * len(self.prompts))
+
     def _generate(self, model: Model, most: Sequence[int]) -> list[np.ndarray]:
         requests = list(map(Request, self._tokens, most))
         context = max(map(len, self._tokens)) + _PATIENCE * self.settings.max_tokens
@@ -163,5 +167,6 @@ class Generation(Measurement):
         ]
         return {
             "settings": self.protocol | self.quant.engine.affecting_logits(),
+            "tokens": sum(map(len, self._expected)),
             "details": {"answers": answers},
         }
