@@ -51,6 +51,8 @@ FORMS = {
     "packed.jsonl.GZ": gzip.compress(LINES.encode()),
     "list.json": json.dumps(RECORDS, indent=2),
     "lines.json": LINES,
+    "list.jsonl": json.dumps(RECORDS),
+    "indented.jsonl": "".join(json.dumps(record, indent=2) for record in RECORDS),
     "strings.json": json.dumps(TEXTS),
     "empty-texts.json": json.dumps([" ", *TEXTS, ""]),
     "rows.parquet": parquet(RECORDS),
@@ -203,6 +205,7 @@ def test_a_bad_file_gets_its_name_and_line(read, name, content, message):
     [
         ("rows = 1", "has no function 'rows'"),
         ("def rows(): pass", "must return or yield texts or records, not None"),
+        ("def rows(): return {'text': ['a']}", "must return or yield texts or records"),
         ("def rows(): yield 1 / 0", "s.py:rows failed: ZeroDivisionError"),
         ("def rows(): return ['a', 2]", "s.py:rows, record 2"),
         ("def rows():\n    while True: yield ''", "passes the limit"),

@@ -21,6 +21,7 @@ MAX_RECORDS = 2_000_000
 
 _USUAL_FIELDS = ("messages", "conversations", "conversation", "text")
 _BESIDE_A_CHAT = ("system", "tools")
+_NOT_BY_LINE = re.compile(r"\s*(\[|\{ *\n)")  # A list, or indented records.
 _SPACE = re.compile(r"\s*")
 _SEPARATOR = re.compile(r"\s*,?\s*")
 
@@ -65,10 +66,10 @@ class Reader:
             records = _call_hook(file, self.function)
         elif form == ".parquet":
             records = _parquet_rows(file, self.field, self.split_by)
-        elif form in (".jsonl", ".ndjson"):
-            records = _json_lines(file)
-        elif form == ".json":
-            records = _json_values(file)
+        elif form in (".jsonl", ".ndjson", ".json"):
+            text = _text(file)
+            by_line = form != ".json" and not _NOT_BY_LINE.match(text)
+            records = (_json_lines if by_line else _json_values)(file, text)
         elif self.field or self.split_by:
             raise CorpusError(
                 f"{file} is plain text, so it has no field {self.field or self.split_by!r}. "
@@ -142,9 +143,9 @@ def _not_json(file: Path, line: int, cause: Exception) -> CorpusError:
     return CorpusError(f"{file}, line {line}: not valid JSON: {getattr(cause, 'msg', reason)}.")
 
 
-def _json_lines(file: Path) -> Records:
+def _json_lines(file: Path, text: str) -> Records:
     # Not splitlines(): JSON strings may hold U+2028 and its like unescaped.
-    for number, line in enumerate(_text(file).split("\n"), 1):
+    for number, line in enumerate(text.split("\n"), 1):
         try:
             # Files joined with `cat` keep their byte order marks.
             if line := line.lstrip("\ufeff").strip():
@@ -153,9 +154,9 @@ def _json_lines(file: Path) -> Records:
             raise _not_json(file, number, cause) from None
 
 
-def _json_values(file: Path) -> Records:
+def _json_values(file: Path, text: str) -> Records:
     """A list of records, one record, or several in a row, as data sets often save under .json."""
-    text, decoder = _text(file), json.JSONDecoder(strict=False)
+    decoder = json.JSONDecoder(strict=False)
     line, counted = 1, 0
 
     def after(gap: re.Pattern[str], place: int) -> int:
@@ -172,7 +173,7 @@ def _json_values(file: Path) -> Records:
             value, end = decoder.raw_decode(text, start)
         except (ValueError, RecursionError) as cause:
             raise _not_json(file, getattr(cause, "lineno", line), cause) from None
-        if isinstance(value, list) and not (value and _is_bare_chat(value)):
+        if isinstance(value, list) and not (value and _opens_a_chat(value[0])):
             place = after(_SPACE, start + 1)
             for item in value:
                 yield record(item, place)
@@ -182,8 +183,8 @@ def _json_values(file: Path) -> Records:
         start = after(_SPACE, end)
 
 
-def _is_bare_chat(items: list[Any]) -> bool:
-    return all(is_message(item) and item.keys().isdisjoint(_USUAL_FIELDS) for item in items)
+def _opens_a_chat(item: Any) -> bool:
+    return is_message(item) and item.keys().isdisjoint(_USUAL_FIELDS)
 
 
 def _parquet_rows(file: Path, field: str | None, split_by: str | None) -> Records:
@@ -224,7 +225,8 @@ def _call_hook(script: Path, function: str) -> Records:
         if not callable(defined.get(function)):
             raise CorpusError(f"{script} has no function {function!r}.")
         records = defined[function]()
-        if isinstance(records, str | Mapping) or not hasattr(records, "__iter__"):
+        # Iterating over a dict or a data frame would give the names of its columns.
+        if isinstance(records, str) or hasattr(records, "keys") or not hasattr(records, "__iter__"):
             raise CorpusError(
                 f"{hook} must return or yield texts or records, not {quoted(records)}."
             )
