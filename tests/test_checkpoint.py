@@ -183,6 +183,14 @@ def test_what_cannot_be_trusted_or_loaded_is_refused(repo, monkeypatch, tmp_path
     assert (tmp_path / "ran").exists()
 
 
+@needs_extra
+@pytest.mark.real_model
+def test_smollm2_matches_its_checkpoint(empty_repo, smollm2):
+    baseline = "--quantcheck-baseline=hf://HuggingFaceTB/SmolLM2-135M-Instruct"
+    run = empty_repo.run(baseline, f"--quantcheck-quant={smollm2}", chunks=2).expect(0)
+    assert run.quant("BF16")["metrics"]["kld_mean"] < 0.001
+
+
 @pytest.mark.parametrize(
     ("name", "damage", "phrase"),
     [

@@ -49,7 +49,9 @@ def _load(loader: str, file: ModelFile, **options: object) -> Any:
 class CheckpointTokenizer:
     def __init__(self, file: ModelFile) -> None:
         assert isinstance(file, CheckpointFile)
-        self.inner = inner = _load("AutoTokenizer", file)
+        # AutoTokenizer puts its class's rules in place of the file's, which trained the model.
+        loader = "PreTrainedTokenizerFast" if file.named("tokenizer.json") else "AutoTokenizer"
+        self.inner = inner = _load(loader, file)
         self.bos, self.eos = (
             -1 if token is None else int(token)
             for token in (inner.bos_token_id, inner.eos_token_id)
