@@ -11,9 +11,12 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
-def quoted(value: object, limit: int = 80) -> str:
-    text = repr(value)
+def shortened(text: str, limit: int) -> str:
     return text if len(text) <= limit else f"{text[:limit]}... ({len(text):,} characters)"
+
+
+def quoted(value: object, limit: int = 80) -> str:
+    return shortened(repr(value), limit)
 
 
 def suggestion(wrong: str, known: Iterable[str]) -> str:

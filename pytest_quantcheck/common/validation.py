@@ -14,9 +14,11 @@ from pydantic import (
 )
 
 from pytest_quantcheck.common.errors import QuantcheckError, SettingsError
-from pytest_quantcheck.common.text import printable, quoted, suggestion
+from pytest_quantcheck.common.text import printable, quoted, shortened, suggestion
 
 Model = TypeVar("Model", bound=BaseModel)
+
+_LONGEST_EXPLANATION = 1_200
 
 
 def parse_seconds(value: object) -> object:
@@ -40,7 +42,7 @@ class Table(BaseModel):
     def _refuse_unknown_keys(cls, data: Any) -> Any:
         for key in data if isinstance(data, Mapping) else ():
             if key not in cls.model_fields:
-                raise ValueError(f"unknown key {key!r}. {suggestion(key, cls.model_fields)}")
+                raise ValueError(f"unknown key {quoted(key)}. {suggestion(key, cls.model_fields)}")
         return data
 
     def overridden_by(self, other: "Table") -> Self:
@@ -59,15 +61,17 @@ def validate(
         return model.model_validate(data, context=context)
     except ValidationError as invalid:
         raise error(f"{source}: {explain(invalid)}") from None
+    except OverflowError:
+        raise error(f"{source}: a number is too large.") from None
 
 
 def explain(invalid: ValidationError) -> str:
-    problem = invalid.errors()[0]
-    key = ".".join(map(str, problem["loc"]))
+    problem = invalid.errors(include_url=False)[0]
+    key = ".".join(shortened(str(part), 80) for part in problem["loc"])
     if problem["type"] == "value_error":
         cause = str(problem["ctx"]["error"])
     elif problem["type"] in ("missing", "json_invalid"):
         cause = problem["msg"]
     else:
         cause = f"{problem['msg']}, not {quoted(problem['input'])}"
-    return printable(f"{key}: {cause}" if key else cause)
+    return shortened(printable(f"{key}: {cause}" if key else cause), _LONGEST_EXPLANATION)

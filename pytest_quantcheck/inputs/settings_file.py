@@ -6,12 +6,15 @@ import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from pytest_quantcheck.common.errors import SettingsError
 from pytest_quantcheck.common.files import read_text
+from pytest_quantcheck.common.text import shortened
 from pytest_quantcheck.common.validation import validate
 from pytest_quantcheck.inputs.settings import Settings
+
+T = TypeVar("T")
 
 SETTINGS_FILE = "quantcheck.toml"
 MAX_SETTINGS_BYTES = 1 << 20
@@ -84,8 +87,18 @@ def _parse(file: Path) -> dict[str, Any]:
     if _DEEP_KEY.search(text):
         raise too_deep
     try:
-        return tomllib.loads(text)
+        return _within_64_bits(tomllib.loads(text))
     except RecursionError:
         raise too_deep from None
     except ValueError as cause:
-        raise SettingsError(f"{file} is not valid TOML: {cause}.") from None
+        raise SettingsError(f"{file} is not valid TOML: {shortened(str(cause), 300)}.") from None
+
+
+def _within_64_bits(value: T) -> T:
+    """TOML asks for no more, and Python can neither print nor convert far larger integers."""
+    if isinstance(value, int) and value.bit_length() > 64:
+        raise ValueError("a number is too large")
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            _within_64_bits(item)
+    return value

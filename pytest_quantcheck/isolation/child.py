@@ -53,6 +53,7 @@ def _listen(requests: BinaryIO, calls: "queue.SimpleQueue[bytes]") -> None:
 def _call(request: bytes) -> tuple[str, Any]:
     try:
         function, arguments = pickle.loads(request)
+        progress.report(0.0)
         return "result", function(*arguments)
     except QuantcheckError as error:
         return "error", error

@@ -1,8 +1,9 @@
 """Sharing one machine among runs and parallel workers."""
 
+import sqlite3
 import tempfile
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from functools import cache
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import loky
 import psutil
 from filelock import FileLock, ReadWriteLock
 
+from pytest_quantcheck.common.errors import StorageError
 from pytest_quantcheck.common.files import digest
 
 
@@ -26,10 +28,16 @@ def lock_file(name: str) -> Path:
 @contextmanager
 def working(*, alone: bool = False) -> Iterator[None]:
     """All work holds this lock. Timings hold it alone, so that no other work of ours skews them."""
-    with (
-        closing(ReadWriteLock(lock_file("work"), is_singleton=False)) as lock,
-        lock.write_lock() if alone else lock.read_lock(),
-    ):
+    path = lock_file("work")
+    with ExitStack() as stack:
+        try:
+            lock = stack.enter_context(closing(ReadWriteLock(path, is_singleton=False)))
+            stack.enter_context(lock.write_lock() if alone else lock.read_lock())
+        except (OSError, sqlite3.Error) as cause:
+            raise StorageError(
+                f"The lock {path} cannot be taken: {cause}. Delete it, or set TMPDIR to a folder "
+                "with free space."
+            ) from None
         yield
 
 

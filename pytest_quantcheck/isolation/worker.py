@@ -19,6 +19,7 @@ from pytest_quantcheck.common.text import printable
 T = TypeVar("T")
 
 _LAST_LINES = 8
+_SECONDS_TO_START = 120  # Imports report no progress, and are no sign of a hang.
 
 
 class Worker:
@@ -42,8 +43,10 @@ class Worker:
         child = self.start()
         try:
             child.send(pickle.dumps((function, arguments)))
-            while (reply := child.replies.get(timeout=self._stall_timeout))[0] == "progress":
+            reply = child.replies.get(timeout=max(self._stall_timeout, _SECONDS_TO_START))
+            while reply[0] == "progress":
                 on_progress(reply[1])
+                reply = child.replies.get(timeout=self._stall_timeout)
             if reply[0] == "ended":
                 raise EngineError(f"{doing}: {_ending(child.process.wait())}.{child.last_words()}")
         except queue.Empty:

@@ -64,12 +64,16 @@ def _same(a: object, b: object) -> bool:
 
 def changed(key: str, expected: object, found: object, evidence: str = "") -> Finding:
     if isinstance(expected, str) and isinstance(found, str) and max(len(expected), len(found)) > 80:
-        # Long texts, such as templates, are shown from where they part.
+        # Long texts, such as templates, are shown around where they part.
         same = takewhile(lambda pair: pair[0] == pair[1], zip(expected, found, strict=False))
-        start = max(len(list(same)) - 20, 0)
-        expected, found = (("..." if start else "") + text[start:] for text in (expected, found))
+        start = max(sum(1 for _ in same) - 20, 0)
+        expected, found = (_excerpt(text, start, start + 60) for text in (expected, found))
     message = f"{key} is {_shown(found)}, where the baseline's is {_shown(expected)}."
     return Finding(key, f"{message} {evidence.strip()}".strip())
+
+
+def _excerpt(text: str, start: int, stop: int) -> str:
+    return ("..." if start else "") + text[start:stop] + ("..." if stop < len(text) else "")
 
 
 def _shown(value: object) -> str:

@@ -5,6 +5,7 @@ Scoring gives both models the baseline's tokens, so KLD cannot see a fault here.
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from difflib import SequenceMatcher
 from functools import cached_property
 from typing import Any
 
@@ -27,6 +28,7 @@ _ESSENTIAL = {
     _PREFIX + name for name in ("model", "pre", "merges", "eom_token_id", "suppress_tokens")
 }
 _MOST_SPECIAL_PROBES = 300
+_SHOWN_TOKENS = 6
 
 PROBES = (
     "Hello world",
@@ -178,10 +180,11 @@ def _first_difference(baseline: Side, quant: Side) -> str:
         if (found := quant.samples[text]) != expected:
             pairs = enumerate(zip(expected, found, strict=False))
             start = next((i for i, (a, b) in pairs if a != b), min(len(expected), len(found)))
+            old, new = (tokens[start : start + _SHOWN_TOKENS] for tokens in (expected, found))
+            rejoin = SequenceMatcher(None, old, new).get_matching_blocks()[0]
             now, was = (
-                " ".join(f"{side.vocabulary.show(t)}({t})" for t in tokens[start : start + 4])
-                or "nothing"
-                for side, tokens in ((quant, found), (baseline, expected))
+                " ".join(f"{side.vocabulary.show(token)}({token})" for token in tokens) or "nothing"
+                for side, tokens in ((quant, new[: rejoin.b]), (baseline, old[: rejoin.a]))
             )
             return f"{quoted(text)} tokenizes differently: {now} in place of {was}."
     return ""
