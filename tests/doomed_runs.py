@@ -53,18 +53,21 @@ def survivors(group):
         time.sleep(0.05)
 
 
+def segments():
+    return {path for kind in ("reference", "comparison") for path in CACHE.glob(f"{kind}/*/*.h5")}
+
+
 def stored():
     """Each scored block in the cache, as often as it was written. A damaged file raises."""
-    segments = (
-        path for kind in ("reference", "comparison") for path in CACHE.glob(f"{kind}/*/*.h5")
-    )
     return sorted(
-        [path.parent.name, key, path.name] for path in segments for key in read_index(path)
+        [path.parent.name, key, path.name] for path in segments() for key in read_index(path)
     )
 
 
-def attempt(arguments, seconds=None, how=None):
-    before, run = stored(), start(arguments)
+def attempt(arguments, seconds=None, how=None, once_scoring=False):
+    before, files, run = stored(), segments(), start(arguments)
+    while once_scoring and segments() == files and run.status() != psutil.STATUS_ZOMBIE:
+        time.sleep(0.01)
     try:
         status, how = run.wait(seconds), None
     except psutil.TimeoutExpired:
@@ -87,7 +90,9 @@ def main(kills, *arguments):
     attempt(arguments)
     whole = time.monotonic() - started
     for how in itertools.islice(itertools.cycle(["kill -9", "Ctrl-C"]), int(kills)):
-        while not attempt(arguments, rng.uniform(0.02, 0.7) * whole, how):
+        # Starting up takes most of so small a run, so half the kills wait for the scoring.
+        scoring = rng.random() < 0.5
+        while not attempt(arguments, rng.random() * whole / (20 if scoring else 2), how, scoring):
             whole *= 0.97  # The machine may be less busy than it was.
     attempt(arguments)
 

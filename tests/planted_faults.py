@@ -62,8 +62,8 @@ def in_bytes(change):
     return write
 
 
-def split(path, model=None, quant_type="Q8_0", count=3):
-    (model or tiny_models.llama()).write(path, quant_type, shards=count)
+def split(path, model=None, quant_type="Q8_0", count=3, **options):
+    (model or tiny_models.llama()).write(path, quant_type, shards=count, **options)
     return sorted(path.parent.glob(f"{path.stem}-*"))
 
 
@@ -75,12 +75,12 @@ def with_shard_of(number=1, **other):
     return write
 
 
-def joined(path, name=None):
-    shards = split(path)
+def joined(path, **options):
+    shards = split(path, **options)
     content = b"".join(shard.read_bytes() for shard in shards)
     for shard in shards:
         shard.unlink()
-    path.with_name(name or path.name).write_bytes(content)
+    path.write_bytes(content)
 
 
 def lone_shard(path):
@@ -141,9 +141,10 @@ FAULTS = {
         "'a<|im_start|> b' tokenizes differently",
     ),
     "lost-merge": (
-        entries("tokenizer.ggml.merges", lambda merges: [m for m in merges if m != "Ġt he"]),
+        entries("tokenizer.ggml.merges", lambda merges: [m for m in merges if m != "ou ld"]),
         "tokenizer.ggml.merges",
-        "tokenizes differently",
+        "tokenizes differently: 'ou'",  # Only the corpus has such a word.
+        "in place of 'ould'",
     ),
     "other-tokenizer": (
         lambda path: tiny_models.llama(tokenizer="spm").write(path, "Q8_0"),
@@ -254,7 +255,7 @@ FAULTS = {
     "shard-of-another-split": (with_shard_of(count=4), "00002-of-00003.gguf is a foreign shard"),
     "shard-of-another-quant": (
         with_shard_of(quant_type="Q4_0"),
-        "00002-of-00003.gguf holds Q4_0 where",
+        "00002-of-00003.gguf holds Q4_0",
         "foreign shard, from another quant",
     ),
     "shard-of-another-model": (
@@ -263,6 +264,7 @@ FAULTS = {
         "foreign shard",
     ),
     "joined-shards": (joined, "joined with `cat`", "llama-gguf-split --merge"),
+    "joined-bare-shards": (lambda path: joined(path, bare_first_shard=True), "joined with `cat`"),
     "downloaded-twice": (in_bytes(lambda content: 2 * content), "joined with `cat`"),
     "encoder": (
         lambda path: tiny_models.bert().write(path, "Q8_0"),
@@ -305,5 +307,10 @@ HEALTHY = {
     ),
     "split": split,
     "split-finely": lambda path: split(path, count=9),
+    # These tags are stored as the bytes that begin a GGUF file.
+    "bare-first-shard": edited(
+        lambda model: model.metadata.update({"general.tags": ["GGUF", "moe"]}),
+        bare_first_shard=True,
+    ),
     "padded": lambda path: tiny_models.llama(padding=37).write(path, "Q8_0"),
 }

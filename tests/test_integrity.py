@@ -7,7 +7,7 @@ import pytest
 import tiny_models
 from planted_faults import FAULTS, HEALTHY, TEMPLATE, TOKENS, UP, shuffled
 
-from pytest_quantcheck.engine.quantize import quantize
+from pytest_quantcheck.engine.quantize import Mix, quantize
 
 
 @pytest.fixture(scope="module")
@@ -56,6 +56,14 @@ def test_one_fault_fails_the_run(empty_repo, fault):
     write(empty_repo.path / "tiny-Q8_0.gguf")
 
     empty_repo.run(chunks=1).expect(1, *phrases)
+
+
+def test_a_broken_baseline_file_is_named_and_no_quant_passes(repo):
+    FAULTS["lfs-pointer"][0](repo.path / "tiny-F32.gguf")
+
+    run = repo.run(chunks=1).expect(1, "tiny-F32.gguf is a Git LFS pointer")
+
+    assert set(run.outcomes.values()) == {"error"}
 
 
 def test_a_deliberate_change_is_accepted_by_its_key_and_excuses_nothing_else(repo):
@@ -235,7 +243,7 @@ def test_the_tensor_check_tells_damage_from_rounding_in_each_family(empty_repo, 
         source = model.write(tmp_path / "source.gguf")
         (empty_repo.path / name).mkdir()
         for kind in ("Q2_K", "Q3_K_M", "IQ4_XS", "Q4_K_M", "Q5_K_M", "Q6_K", "TQ2_0", "F16"):
-            quantize(source, empty_repo.path / name / f"tiny-{kind}.gguf", kind, threads=1)
+            quantize(source, empty_repo.path / name / f"tiny-{kind}.gguf", Mix(kind), {}, threads=1)
 
     run = empty_repo.run("-k", "integrity").expect(1, f"{UP} has 1 row of zeros")
 
@@ -247,9 +255,9 @@ def test_the_tensor_check_tells_damage_from_rounding_in_each_family(empty_repo, 
 
 def test_real_bits_and_types_are_reported_and_the_scan_is_cached(empty_repo):
     baseline = empty_repo.add("F32")
-    quantize(baseline, empty_repo.path / "tiny-Q4_K_M.gguf", "Q4_K_M", threads=1)
+    quantize(baseline, empty_repo.path / "tiny-Q4_K_M.gguf", Mix("Q4_K_M"), {}, threads=1)
     quant = empty_repo.run("-k", "integrity").expect(0).quant("Q4_K_M")
-    scans = {path: path.stat().st_mtime_ns for path in empty_repo.cache.glob("tensors/*/*")}
+    scans = {path: path.stat().st_mtime_ns for path in empty_repo.cache.glob("tensors/*/*.gz")}
 
     empty_repo.run("-k", "integrity").expect(0)
 

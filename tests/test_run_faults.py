@@ -6,7 +6,9 @@ import shutil
 import subprocess
 import sys
 import textwrap
+import time
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -81,7 +83,7 @@ from pytest_quantcheck.storage import segments
     script = Path(__file__).with_name("doomed_runs.py")
 
     done = subprocess.run(
-        [sys.executable, script, "50", "--quantcheck", "--quantcheck-chunks=16"],
+        [sys.executable, script, "50", "--quantcheck", "--quantcheck-chunks=8"],
         capture_output=True,
         text=True,
     )
@@ -96,7 +98,23 @@ from pytest_quantcheck.storage import segments
         if not run["killed"] or run["status"] == 0:
             assert run["status"] == 0, done.stderr[-3000:]
             assert numbers(run["quants"]) == numbers(runs[0]["quants"])
-    assert any(0 < len(run["before"]) < len(run["after"]) for run in runs), "No run resumed."
+    assert sum(0 < len(run["before"]) < len(run["after"]) for run in runs) >= 10  # They resumed.
+
+
+def test_a_child_busy_in_native_code_ends_with_its_parent(pair, midway):
+    midway(
+        "tiny-Q4_0.gguf",
+        "os.mkdir(f'child-{os.getpid()}'); os.kill(os.getppid(), 9); ctypes.CDLL(None).sleep(99)",
+    )
+
+    pair.run(chunks=2, subprocess=True).expect(-9)
+
+    (mark,) = pair.path.glob("child-*")
+    deadline = time.monotonic() + 20
+    with suppress(psutil.NoSuchProcess):
+        while psutil.Process(int(mark.name[6:])).status() != psutil.STATUS_ZOMBIE:
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
 
 
 def test_a_kill_loses_under_a_minute_of_work(tmp_path, monkeypatch):

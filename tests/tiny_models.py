@@ -51,7 +51,7 @@ class Blueprint:
     metadata: dict
     tensors: dict
 
-    def write(self, path, type="F32", shards=1):
+    def write(self, path, type="F32", shards=1, bare_first_shard=False):
         """Write the model and return its path, which is the first shard's if it is split.
 
         general.file_type follows `type`, unless a test has changed or deleted it.
@@ -62,7 +62,7 @@ class Blueprint:
 
         path = Path(path)
         path.parent.mkdir(parents=True, exist_ok=True)
-        writer = gguf.GGUFWriter(path, self.architecture)
+        writer = gguf.GGUFWriter(path, self.architecture, small_first_shard=bare_first_shard)
         for key, value in metadata.items():
             writer.add_key_value(key, value, _value_type(value))
         for shard, names in enumerate(np.array_split(list(self.tensors), shards)):

@@ -139,14 +139,16 @@ def _read_shard(file: ModelFile, number: int) -> Header:
         raise ModelError(
             f"{path} is truncated: it has {size:,} of its {end:,} bytes. Download or copy it again."
         )
-    # A first shard may hold no tensors, and then only a search finds where it ends.
-    if _MAGIC.search(_read_at(path, end or 4, _LARGEST_ALIGNMENT if end else MAX_HEADER_BYTES)):
+    count = header.metadata.get("split.count")
+    lone_shard = isinstance(count, int) and count > 1 and len(file.shards) == 1
+    # A first shard may hold no tensors, and then only a search of it finds where the next begins.
+    beyond = (end, _LARGEST_ALIGNMENT) if end else (4, MAX_HEADER_BYTES if lone_shard else 0)
+    if _MAGIC.search(_read_at(path, *beyond)):
         raise ModelError(
             f"{path} is several GGUF files joined with `cat`, and llama.cpp reads only the first. "
             "Keep shards apart, or join them with `llama-gguf-split --merge`."
         )
-    count = header.metadata.get("split.count")
-    if isinstance(count, int) and count > 1 and len(file.shards) == 1:
+    if lone_shard:
         raise ModelError(
             f"{path} is one shard of {count}, and the others are missing. "
             f"Keep them together, under names that end in -00001-of-{count:05}.gguf and so on."

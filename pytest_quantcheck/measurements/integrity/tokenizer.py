@@ -136,8 +136,9 @@ def compare_tokenizers(baseline: Side, quant: Side) -> Iterator[Finding]:
         if key == TOKENS:
             yield Finding(key, f"{_vocabulary_change(baseline, quant)} {evidence}".strip())
         elif key == _TYPES:
-            if expected.get(TOKENS) == found.get(TOKENS):  # Otherwise that is the cause.
-                yield changed(key, was, now, f"{_control_change(baseline, quant)} {evidence}")
+            controls = _control_change(baseline, quant)
+            if controls or expected.get(TOKENS) == found.get(TOKENS):  # Or it follows from those.
+                yield changed(key, was, now, f"{controls} {evidence}")
         elif key in baseline.vocabulary.in_effect:
             was_used, now_used = (side.vocabulary.in_effect[key] for side in (baseline, quant))
             if was_used != now_used or None not in (was, now):
@@ -171,7 +172,7 @@ def _control_change(baseline: Side, quant: Side) -> str:
     return " ".join(
         f"{baseline.vocabulary.show(token)} is {'no longer' if token in was else 'now'} "
         "a control token."
-        for token in sorted(was ^ now)[:3]
+        for token in sorted(t for t in was ^ now if t < baseline.header.real_tokens)[:3]
     )
 
 
