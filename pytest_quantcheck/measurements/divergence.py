@@ -22,9 +22,18 @@ SCORES = np.dtype(
 )
 
 _ROW = np.dtype(
-    [("top", "i8"), ("top5_match", "?"), ("tail_weight", "f8"), ("normalizer", "f8"), ("kld", "f8")]
+    [
+        ("top", "i8"),
+        ("top5_match", "?"),
+        ("normalizer", "f8"),
+        ("kld", "f8"),
+        ("heaviest", "i8"),  # The quant's likeliest token outside the baseline's head.
+        ("heaviest_weight", "f8"),  # Weights are probabilities relative to the top token's.
+        ("rest_weight", "f8"),
+    ]
 )
 _STANDARD_ERRORS = 4
+_INTRUDER_FACTOR = 4
 
 
 def _in_one_thread(work: Callable[..., np.ndarray], *arrays: np.ndarray) -> np.ndarray:
@@ -66,24 +75,26 @@ def _among_top_five(row: np.ndarray, token: int) -> bool:
 def _against_dense(log_probs: np.ndarray, logits: np.ndarray, wanted: np.ndarray) -> np.ndarray:
     shared = min(logits.shape[1], log_probs.shape[1])  # The rest is padding.
     rows = np.zeros(len(logits), _ROW)
-    for i, (row, stored) in enumerate(zip(logits, log_probs, strict=True)):
-        normalizer = sketch.log_sum_exp(row)
+    for result, row, stored, token in zip(rows, logits, log_probs, wanted, strict=True):
+        result["top"], result["top5_match"] = row.argmax(), _among_top_five(row, token)
+        result["normalizer"] = normalizer = sketch.log_sum_exp(row)
         log_p = stored[:shared].astype(np.float64) - sketch.log_sum_exp(stored)
         p = np.exp(log_p)
-        kld = np.sum(p * (log_p - row[:shared] + normalizer), where=p > 0)
-        rows[i] = row.argmax(), _among_top_five(row, wanted[i]), 0, normalizer, kld
+        result["kld"] = np.sum(p * (log_p - row[:shared] + normalizer), where=p > 0)
     return rows
 
 
 def _weigh_tails(logits: np.ndarray, heads: np.ndarray, wanted: np.ndarray) -> np.ndarray:
     """The only pass over whole rows: one at a time, so that it stays in the CPU's cache."""
     rows, weights = np.zeros(len(logits), _ROW), np.empty(logits.shape[1], np.float32)
-    for i, row in enumerate(logits):
-        top = row.argmax()
+    for result, row, head, token in zip(rows, logits, heads, wanted, strict=True):
+        result["top"] = top = row.argmax()
+        result["top5_match"] = top == token or _among_top_five(row, token)
         np.exp(np.subtract(row, row[top], out=weights), out=weights)
-        weights[heads[i]] = 0
-        # The tail is summed by itself, since the total less the head would cancel.
-        rows[i] = top, top == wanted[i] or _among_top_five(row, wanted[i]), weights.sum(), 0, 0
+        weights[head] = 0
+        result["heaviest"] = heaviest = weights.argmax()
+        result["heaviest_weight"], weights[heaviest] = weights[heaviest], 0
+        result["rest_weight"] = weights.sum()  # By itself: the total less the head would cancel.
     return rows
 
 
@@ -99,27 +110,47 @@ def _against_sketch(
 
     peak = logits[np.arange(count), rows["top"]].astype(np.float64)
     shifted = np.take_along_axis(logits, usable, axis=1) - peak[:, None]
-    total = rows["tail_weight"] + np.exp(shifted[:, :HEAD]).sum(axis=1, where=held[:, :HEAD])
+    total = np.exp(shifted[:, :HEAD]).sum(axis=1, where=held[:, :HEAD])
+    total += rows["heaviest_weight"] + rows["rest_weight"]
     log_ratio = np.where(held, log_p - shifted + np.log(total)[:, None], 0)
+    apart = _is_intruder(rows["heaviest"], rows["heaviest_weight"] / total, log_p[:, HEAD - 1])
+    q_mass = (rows["rest_weight"] + np.where(apart, 0, rows["heaviest_weight"])) / total
     rows["normalizer"] = peak + np.log(total)
     rows["kld"] = (np.exp(log_p[:, :HEAD]) * log_ratio[:, :HEAD]).sum(axis=1) + _tail_divergence(
         log_ratio[:, HEAD:],
+        intruders=apart[:, None] & (ids[:, HEAD:] == rows["heaviest"][:, None]),
         p_mass=reference["tail_mass"].astype(np.float64),
-        q_mass=np.maximum(rows["tail_weight"] / total, TINY_MASS),
+        q_mass=np.maximum(q_mass, TINY_MASS),
         rounding=reference["step"],
     )
     return rows
 
 
+def _is_intruder(tokens: np.ndarray, q: np.ndarray, last_head_log_p: np.ndarray) -> np.ndarray:
+    """Whether each row's heaviest tail token has mass that draws from the baseline would miss.
+
+    It has if the quant rates it far above any tail token of the baseline, here or in many other
+    rows. The choice does not depend on the draws, so setting its mass apart adds no bias.
+    """
+    plainly = q > _INTRUDER_FACTOR * np.exp(last_head_log_p)
+    suspects, rows = np.unique(tokens[plainly], return_counts=True)
+    intruding: np.ndarray = plainly | np.isin(tokens, suspects[rows >= len(tokens) / 10])
+    return intruding
+
+
 def _tail_divergence(
-    log_ratio: np.ndarray, p_mass: np.ndarray, q_mass: np.ndarray, rounding: np.ndarray
+    log_ratio: np.ndarray,
+    intruders: np.ndarray,
+    p_mass: np.ndarray,
+    q_mass: np.ndarray,
+    rounding: np.ndarray,
 ) -> np.ndarray:
     """The tail's part of the KLD: exact for its total mass, and estimated within it."""
     log_mass_ratio = np.log(np.maximum(p_mass, TINY_MASS) / q_mass)
     x = np.where(p_mass[:, None] > 0, log_ratio - log_mass_ratio[:, None], 0)
     # w has mean 0 and cancels most of the noise in x, unless the quant puts mass on tokens that
     # were not drawn. That shows in w itself, and then the plain, unbiased mean of x is used.
-    w = np.expm1(-x)
+    w = np.where(intruders, -1, np.expm1(-x))
     w_mean, w_spread = w.mean(axis=1), w.std(axis=1)
     w_error = w_spread / np.sqrt(DRAWS)
     trusted = np.abs(w_mean) <= _STANDARD_ERRORS * w_error + rounding

@@ -16,7 +16,7 @@ from pytest_quantcheck.measurements.statistics import (
 
 FIRST_LOOK = 16
 FEWEST_TO_PASS = 48  # Damage to a tenth of the chunks escapes so many with a chance of 0.6%.
-_UNSEEN_CHUNKS = 3
+_UNSEEN_CHUNKS = (2, 50)
 _FEWEST_IN_TAIL = 30  # Tokens beyond a percentile, for its interval to mean anything.
 
 
@@ -28,8 +28,8 @@ def chunk_order(count: int) -> np.ndarray:
 def looks(count: int) -> list[int]:
     """The sample sizes, short of all `count` chunks, at which limits are tried."""
     sizes = [FIRST_LOOK, FEWEST_TO_PASS]
-    while sizes[-1] < count:
-        sizes.append(sizes[-1] * 3 // 2)
+    while (size := sizes[-1] * 3 // 2) <= count // 2:  # Later looks would add risk and save little.
+        sizes.append(size)
     return [size for size in sizes if size < count]
 
 
@@ -65,12 +65,20 @@ def _margins(units: np.ndarray, sampled_share: float, error: float) -> Margins:
     def margins(values: np.ndarray) -> tuple[float, float]:
         pulls = residuals(values, units)
         margin = t_margin(pulls, error) * math.sqrt(1 - sampled_share)
-        # Student's bounds are too narrow on the side of a long tail, which a sample mostly
-        # misses. So allow for a few more chunks like the most extreme one seen.
-        unseen = _UNSEEN_CHUNKS * (1 - sampled_share)
-        return margin - unseen * pulls.min(), margin + unseen * pulls.max()
+        # A percentile's counts are small whole numbers, and their quartiles may coincide.
+        first, third = np.percentile(pulls, [25, 75])
+        spread = max(third - first, 1 / len(values) if values.dtype == bool else 1e-30)
+        return margin + _unseen(-pulls.min(), spread), margin + _unseen(pulls.max(), spread)
 
     return margins
+
+
+def _unseen(extreme: float, spread: float) -> float:
+    """Student's bounds are too narrow on the side of a long tail, which a sample mostly misses.
+
+    So allow for more chunks like the most extreme one seen: the further out it lies, the more.
+    """
+    return float(extreme * np.clip((extreme / spread) ** 2 / 2, *_UNSEEN_CHUNKS))
 
 
 def _ends(estimator: Estimator, wanted: Metric, tokens: int) -> tuple[float, float]:
@@ -83,8 +91,13 @@ def _ends(estimator: Estimator, wanted: Metric, tokens: int) -> tuple[float, flo
 
 def _certainly_fails(scores: np.ndarray, tokens: int, wanted: Metric, limit: float) -> bool:
     """Whether the limit fails even if every token not yet scored is perfect."""
-    if wanted.name in MEANS and MEANS[wanted.name].lowest < 0:
+    if mean := MEANS.get(wanted.name):
+        perfect = mean.highest if wanted.higher_is_better else mean.lowest
+        total = mean.per_token(scores).sum(dtype=np.float64) + perfect * (tokens - len(scores))
+        return not wanted.allows(mean.finish(total / tokens), limit)
+    if wanted.name == "kld_score":
         return False
-    perfect = np.zeros(tokens - len(scores), scores.dtype)
-    perfect["top5_match"] = True
-    return not wanted.allows(Estimator(np.concatenate([scores, perfect]))(wanted).value, limit)
+    room = math.ceil(
+        (tokens - 1) * (1 - (100 if wanted.percentile is None else wanted.percentile) / 100)
+    )
+    return bool(np.count_nonzero(scores["kld"] > limit) > room)

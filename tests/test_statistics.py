@@ -1,0 +1,111 @@
+"""Metrics, their intervals, and limits as users write them."""
+
+import numpy as np
+import pytest
+from simulation import synthetic_chunks
+
+from pytest_quantcheck.common.metrics import metric
+from pytest_quantcheck.measurements.statistics import Estimator, margins_by_unit
+
+
+def estimator(chunks):
+    units = np.repeat(np.arange(len(chunks)), list(map(len, chunks)))
+    return Estimator(np.concatenate(chunks), margins_by_unit(units))
+
+
+def test_each_metric_is_what_its_name_says():
+    chunks = synthetic_chunks(np.random.default_rng(0), 8)
+    s = np.concatenate(chunks)
+    kld, loss, baseline_loss = (s[name].astype(float) for name in ("kld", "loss", "baseline_loss"))
+    p50, p90, p95, p99, p99_95 = np.percentile(kld, [50, 90, 95, 99, 99.95])
+    expected = {
+        "kld_mean": kld.mean(),
+        "kld_median": p50,
+        "kld_p99": p99,
+        "kld_p99_95": p99_95,
+        "kld_max": kld.max(),
+        "kld_score": p50 ** (1 / 3) * (p99 + 4 * p95 + 5 * p90) ** (2 / 3),
+        "top1": np.mean(s["top"] == s["baseline_top"]),
+        "top5": s["top5_match"].mean(),
+        "delta_p_rms": np.sqrt(np.mean((np.exp(-loss) - np.exp(-baseline_loss)) ** 2)),
+        "perplexity": np.exp(loss.mean()),
+        "perplexity_ratio": np.exp(loss.mean()) / np.exp(baseline_loss.mean()),
+        "loss": loss.mean(),
+        "token_accuracy": np.mean(s["top"] == s["target"]),
+    }
+
+    found = {name: estimator(chunks)(metric(name)).value for name in expected}
+
+    assert found == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize("name", ["kld_mean", "kld_median", "kld_p99", "top1", "perplexity_ratio"])
+def test_intervals_hold_the_true_value_about_95_times_in_100(name):
+    rng = np.random.default_rng(1)
+    population = synthetic_chunks(rng, 3000)
+    truth = estimator(population)(metric(name)).value
+
+    samples = ([population[i] for i in rng.integers(3000, size=32)] for _ in range(300))
+    intervals = [estimator(sample)(metric(name)).interval for sample in samples]
+
+    assert 0.89 <= np.mean([low <= truth <= high for low, high in intervals]) <= 0.99
+
+
+def test_one_chunk_gives_no_interval():
+    chunks = synthetic_chunks(np.random.default_rng(0), 1)
+
+    assert estimator(chunks)(metric("kld_mean")).interval is None
+    assert estimator(chunks)(metric("kld_score")).interval is None
+
+
+def test_an_infinite_token_gives_infinity_and_never_nan():
+    chunks = synthetic_chunks(np.random.default_rng(0), 4)
+    chunks[0]["kld"][:5] = np.inf
+
+    values = [estimator(chunks)(metric(n)).value for n in ("kld_mean", "kld_p99_9", "kld_max")]
+
+    assert values == [np.inf] * 3
+    assert np.isfinite(estimator(chunks)(metric("kld_p99")).value)
+
+
+@pytest.mark.parametrize("name", ["kld_mean", "top1"])
+def test_nan_is_within_no_limit(name):
+    assert not metric(name).allows(np.nan, 0.5)
+
+
+@pytest.mark.parametrize(
+    ("name", "written", "value"),
+    [
+        ("peak_memory", "2 GB", 2e9),
+        ("peak_memory", "2 GiB", 2 * 2**30),
+        ("file_size", "1.5gib", 1.5 * 2**30),
+        ("file_size", "300MB", 3e8),
+        ("file_size", 1000, 1000),
+        ("time_to_first_token", "800 ms", 0.8),
+        ("time_to_first_token", "1.5s", 1.5),
+        ("top1", "85%", 0.85),
+        ("kld_mean", np.float32(0.5), 0.5),
+        ("kld_mean", 0, 0),
+    ],
+)
+def test_limits_are_read_with_their_units(name, written, value):
+    assert metric(name).parse_limit(written) == pytest.approx(value)
+
+
+@pytest.mark.parametrize(
+    ("name", "written"),
+    [
+        ("top1", 85),
+        ("kld_mean", "small"),
+        ("kld_mean", True),
+        ("kld_mean", -1),
+        ("kld_mean", np.nan),
+        ("kld_mean", np.inf),
+        ("peak_memory", "2 parsecs"),
+        ("peak_memory", "1,5 GB"),
+        ("time_to_first_token", "800 MiB"),
+    ],
+)
+def test_a_limit_that_makes_no_sense_is_refused(name, written):
+    with pytest.raises(ValueError, match=str(written)):
+        metric(name).parse_limit(written)
