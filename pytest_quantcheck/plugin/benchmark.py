@@ -30,6 +30,14 @@ def clock_mark(group: str, **options: object) -> pytest.MarkDecorator:
     return pytest.mark.benchmark(**({"group": f"quantcheck {group}"} | options), timer=Clock())
 
 
+def attach(item: pytest.Function, group: str) -> None:
+    """Give a test the fixture, which --benchmark-only looks for, and a clock of its own."""
+    own = item.get_closest_marker("benchmark")
+    options = {key: value for key, value in (own.kwargs if own else {}).items() if key != "timer"}
+    item.add_marker(clock_mark(group, **options), append=False)
+    item.fixturenames = list(dict.fromkeys(["benchmark", *item.fixturenames]))
+
+
 def submit(request: pytest.FixtureRequest, latency: Latency, *phases: str) -> None:
     """One sample per round: the time that these phases took together."""
     rounds = latency.rounds

@@ -65,17 +65,14 @@ class Collection:
             self.misconfigured = True
             message = f"{metafunc.definition.nodeid}: {error}"
             raise pytest.Collector.CollectError(message) from None
-        fixtures = metafunc.fixturenames
-        ours_alone = "benchmark" not in fixtures and benchmark.is_available(metafunc.config)
-        if "latency" in fixtures and QUANT_PARAMETER in fixtures and ours_alone:
-            fixtures.insert(0, "benchmark")  # So that --benchmark-only keeps the test.
+        if {"latency", QUANT_PARAMETER} <= {*metafunc.fixturenames} and (
+            "benchmark" not in metafunc.fixturenames and benchmark.is_available(metafunc.config)
+        ):
             self._clocked.add(metafunc.function)
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
-        if getattr(item, "function", None) in self._clocked:
-            own = item.get_closest_marker("benchmark")
-            options = {k: v for k, v in (own.kwargs if own else {}).items() if k != "timer"}
-            item.add_marker(benchmark.clock_mark("prompt and generation", **options), append=False)
+        if isinstance(item, pytest.Function) and item.function in self._clocked:
+            benchmark.attach(item, "prompt and generation")
 
     def _parametrize(self, metafunc: pytest.Metafunc) -> None:
         project, fixtures = self._project, metafunc.fixturenames

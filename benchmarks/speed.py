@@ -1,0 +1,204 @@
+"""The whole `pytest --quantcheck` command beside llama-perplexity, on the same engine.
+
+python benchmarks/speed.py MODELS_FOLDER TEXT PEER_FOLDER [CASE...]
+
+The folder holds SmolLM2's BF16, Q8_0, Q4_K_M and Q2_K. The `verdict` case writes 15 GB.
+"""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+from peer import Peer, Timed, timed
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+import tiny_models
+
+PYTEST = (sys.executable, "-m", "pytest", "-p", "no:cacheprovider")
+BARE_DECODE = """
+import sys
+from pathlib import Path
+import numpy as np
+from pytest_quantcheck.engine.model import LoadedModel
+from pytest_quantcheck.engine.options import EngineOptions
+from pytest_quantcheck.isolation.machine import available_cpus
+
+tokens, wanted = np.arange(512), np.arange(512) >= 256
+model = LoadedModel(Path(sys.argv[1]), EngineOptions(threads=available_cpus()))
+with model.decoder(512) as decoder:
+    for _ in range(int(sys.argv[2])):
+        list(decoder.blocks(tokens, wanted))
+"""
+
+
+@dataclass(frozen=True)
+class Bench:
+    models: Path
+    text: Path
+    peer: Peer
+    folder: Path  # Empty at the start of each case.
+
+    @property
+    def logits(self) -> Path:
+        return self.folder / "peer.kld"
+
+    def smol(self, quant: str) -> Path:
+        (model,) = self.models.glob(f"*-{quant}.gguf")
+        (link := self.folder / model.name).symlink_to(model)
+        return link
+
+    def command(self, *flags: str) -> list[str]:
+        own = (f"--quantcheck-corpus={self.text}", "--quantcheck-cache=cache")
+        return [*PYTEST, "--quantcheck", "--quantcheck-json=report.json", *own, *flags]
+
+    def ours(self, *flags: str) -> Timed:
+        return timed(*self.command(*flags), cwd=self.folder, allowed=(0, 1))
+
+    def report(self) -> dict:
+        report = json.loads((self.folder / "report.json").read_bytes())
+        if errors := [error for quant in report["quants"] for error in quant["errors"]]:
+            raise SystemExit(errors[0])
+        return report
+
+    def reference_bytes(self) -> int:
+        return sum(file.stat().st_size for file in self.folder.glob("cache/reference/*/*.h5"))
+
+
+def ratio(work: str, theirs: float, ours: float) -> None:
+    print(f"{work}: {theirs:.1f} s against our {ours:.1f} s, {theirs / ours:.2f}x", flush=True)
+
+
+def verdict(bench: Bench) -> None:
+    """The whole text from a cold cache, with two quants to pass and one to fail."""
+    seconds = bench.peer.reference(bench.smol("BF16"), bench.text, bench.logits, None).seconds
+    tables, expected = [], {}
+    for name, room in (("Q8_0", 1.25), ("Q4_K_M", 1.25), ("Q2_K", 1 / 1.25)):
+        run = bench.peer.compare(bench.smol(name), bench.logits)
+        seconds += run.seconds
+        expected[name] = "passed" if room > 1 else "failed"
+        tables.append(
+            f"[limits.{name}]\nkld_mean = {run.figure('Mean +KLD') * room}\n"
+            f"kld_p99 = {run.figure('99.0% +KLD') * room}\n"
+            f"top1 = {run.figure('Same top p') / 100 / 1.25}\n"
+        )
+    print(*tables, sep="")
+    (bench.folder / "quantcheck.toml").write_text("".join(tables))
+    ratio("A verdict on three quants", seconds, bench.ours("--quantcheck-early-stop").seconds)
+    for quant in bench.report()["quants"]:
+        chunks = quant["measurements"][0]["details"]["scored_chunks"]
+        print(
+            f"  {quant['name']}: {quant['outcome']} at {chunks} chunks, {expected[quant['name']]} by the peer"
+        )
+
+
+def wide(bench: Bench) -> None:
+    """A cheap decode with a large vocabulary, as on a GPU."""
+    baseline, quant = (
+        tiny_models.wide().write(bench.folder / f"wide-{name}.gguf", name)
+        for name in ("F16", "Q8_0")
+    )
+    theirs = bench.peer.reference(baseline, bench.text, bench.logits, 128)
+    ours = bench.ours("--quantcheck-chunks=128", "-k", "baseline")
+    ratio("Wide model, reference", theirs.seconds, ours.seconds)
+    print(f"  {bench.logits.stat().st_size / bench.reference_bytes():.0f} times smaller")
+    theirs, ours = bench.peer.compare(quant, bench.logits), bench.ours("--quantcheck-chunks=128")
+    ratio("Wide model, one quant", theirs.seconds, ours.seconds)
+    kld = bench.report()["quants"][0]["metrics"]["kld_mean"]
+    print(f"  mean KLD {kld:.6f}, the peer's {theirs.figure('Mean +KLD')}")
+
+
+def full(bench: Bench, chunks: int = 64) -> None:
+    """One quant with the reference cached, against the peer and against decoding alone."""
+    baseline, quant = bench.smol("BF16"), bench.smol("Q4_K_M")
+    bench.peer.reference(baseline, bench.text, bench.logits, chunks)
+    bench.ours(f"--quantcheck-chunks={chunks}", "-k", "baseline")
+    theirs = bench.peer.compare(quant, bench.logits)
+    ours = bench.ours(f"--quantcheck-chunks={chunks}")
+    bench.report()
+    bare = timed(sys.executable, "-c", BARE_DECODE, quant, chunks)
+    ratio(f"Q4_K_M over {chunks} chunks, the peer", theirs.seconds, ours.seconds)
+    ratio(f"Q4_K_M over {chunks} chunks, llama_decode alone", bare.seconds, ours.seconds)
+
+
+def unchanged(bench: Bench) -> None:
+    """Ten quants, with everything cached."""
+    baseline = bench.smol("BF16")
+    for name in (
+        "Q8_0",
+        "Q6_K",
+        "Q5_K_M",
+        "Q5_0",
+        "Q4_K_M",
+        "Q4_K_S",
+        "Q4_0",
+        "IQ4_NL",
+        "Q3_K_M",
+        "Q2_K",
+    ):
+        timed(
+            bench.peer.folder / "llama-quantize", baseline, bench.folder / f"smol-{name}.gguf", name
+        )
+    bench.ours("--quantcheck-chunks=4")
+    seconds = statistics.median(bench.ours("--quantcheck-chunks=4").seconds for _ in range(5))
+    print(f"Nothing changed, {len(bench.report()['quants'])} quants: {seconds:.2f} s")
+
+
+def memory(bench: Bench) -> None:
+    """The resident memory of pytest and its child together, with the wide model."""
+    for name in ("F16", "Q8_0"):
+        tiny_models.wide().write(bench.folder / f"wide-{name}.gguf", name)
+    for window, chunks in ((8192, 2), (512, 16), (512, 160)):
+        (bench.folder / "quantcheck.toml").write_text(f"chunk_tokens = {window}\nchunks = {chunks}")
+        run = psutil.Popen(
+            bench.command(), cwd=bench.folder, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+        )
+        peaks = {"pytest": 0, "child": 0}
+        while run.poll() is None:
+            with suppress(psutil.Error):
+                peaks["pytest"] = max(peaks["pytest"], run.memory_info().rss)
+                peaks["child"] = max(
+                    peaks["child"], sum(c.memory_info().rss for c in run.children())
+                )
+            time.sleep(0.02)
+        bench.report()
+        used = ", ".join(f"{name} {peak / 1e6:.0f} MB" for name, peak in peaks.items())
+        print(f"{chunks} chunks of {window} tokens: {used}")
+
+
+def unused(bench: Bench) -> None:
+    """What the plugin costs a project that never asks for it."""
+    (bench.folder / "test_it.py").write_text("def test_it(): pass")
+    runs = [
+        [
+            timed(*PYTEST, *flags, cwd=bench.folder).seconds
+            for flags in ((), ("-p", "no:quantcheck"))
+        ]
+        for _ in range(30)
+    ]
+    print(f"Installed and unused: {1000 * statistics.median(a - b for a, b in runs):+.1f} ms")
+
+
+CASES = {case.__name__: case for case in (wide, full, unchanged, memory, unused, verdict)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    for name in ("models", "text", "peer"):
+        parser.add_argument(name, type=lambda path: Path(path).absolute())
+    parser.add_argument("cases", nargs="*", help=f"default: all of {', '.join(CASES)}")
+    arguments = parser.parse_args()
+    for name in arguments.cases or CASES:
+        with tempfile.TemporaryDirectory() as folder:
+            CASES[name](Bench(arguments.models, arguments.text, Peer(arguments.peer), Path(folder)))
+
+
+if __name__ == "__main__":
+    main()
