@@ -5,7 +5,8 @@ import math
 from pytest_quantcheck.common.metrics import Metric, Unit
 from pytest_quantcheck.inputs.settings import SnapshotSettings, Tolerance
 
-_ALWAYS_HELD = ("kld_mean", "top1", "file_size")
+# Each is held wherever its measurement is checked anyway.
+_ALWAYS_HELD = ("kld_mean", "top1", "file_size", "cosine_mean", "recall")
 
 _TOLERANCES = {
     "kld_mean": Tolerance(relative=0.1, absolute=1e-4),
@@ -14,6 +15,14 @@ _TOLERANCES = {
     "perplexity": Tolerance(relative=0.02),
     "perplexity_ratio": Tolerance(relative=0.02),
     "delta_p_rms": Tolerance(relative=0.15, absolute=0.001),
+    "recall": Tolerance(absolute=0.06),
+    "recall_mean": Tolerance(absolute=0.03),
+    "recall_drop": Tolerance(absolute=0.06),
+    "first_divergent_token": Tolerance(relative=0.75, absolute=4.0),
+    "ends_turn": Tolerance(absolute=0.25),
+    "cosine_mean": Tolerance(relative=0.15, absolute=2e-5),
+    "cosine_min": Tolerance(relative=1.0, absolute=1e-4),
+    "neighbor_overlap": Tolerance(absolute=0.03),
     "file_size": Tolerance(relative=0.005, absolute=4096.0),
     "bits_per_weight": Tolerance(relative=0.005),
     "peak_memory": Tolerance(relative=0.05, absolute=8.0 * 2**20),
@@ -35,7 +44,8 @@ def drift_limit(wanted: Metric, recorded: float, tokens: int, settings: Snapshot
     """The worst value that still counts as the recorded one. `tokens` is 0 without a corpus."""
     default = _TOLERANCES.get(wanted.name) or _BY_UNIT.get(wanted.unit, _OTHERWISE)
     tolerance = settings.tolerance.get(wanted.name, default)
-    room = max(tolerance.relative * abs(recorded), tolerance.absolute)
+    scale = 1 - recorded if wanted.unit is Unit.COSINE else abs(recorded)
+    room = max(tolerance.relative * scale, tolerance.absolute)
     if tokens and wanted.name not in settings.tolerance:
         room = max(room, _noise(wanted, recorded) / math.sqrt(tokens))
     return recorded - room if wanted.higher_is_better else recorded + room

@@ -10,7 +10,7 @@ from pytest_quantcheck.measurements.integrity.tokenizer import tokenizer_hash
 from pytest_quantcheck.project.project import Project
 from pytest_quantcheck.project.source import Source
 from pytest_quantcheck.results.measurement import Measurement
-from pytest_quantcheck.storage.snapshot import BaselineEntry, Snapshot, short_hash
+from pytest_quantcheck.storage.snapshot import BaselineEntry, Snapshot, entry_name, short_hash
 
 _HOW_TO_RECORD = (
     "If this run is right, record it with `pytest --quantcheck --quantcheck-update`. For another "
@@ -58,8 +58,8 @@ def _recorded(
     if not entry:
         raise LookupError(f"has no entry for this quant on {backend}")
     values, tokens = entry.metrics, 0
-    if measurement.corpus:
-        on_corpus = entry.corpora.get(measurement.corpus)
+    if "text" in measurement.protocol:
+        on_corpus = entry.corpora.get(entry_name(measurement.kinds[0], measurement.corpus))
         if not on_corpus:
             raise LookupError(f"has no entry for this corpus on {backend}")
         if on_corpus.baseline != short_hash(quant.baseline.source.sha256):

@@ -8,17 +8,17 @@ from pathlib import Path
 from filelock import FileLock
 
 from pytest_quantcheck.checks.drift import held_metrics
-from pytest_quantcheck.common.metrics import metric
+from pytest_quantcheck.common.metrics import Unit, metric
 from pytest_quantcheck.common.record import Check, QuantRecord, Report
 from pytest_quantcheck.inputs.settings import SnapshotSettings
 from pytest_quantcheck.isolation.machine import lock_file
-from pytest_quantcheck.results.catalog import KINDS
 from pytest_quantcheck.storage.snapshot import (
     BackendEntry,
     BaselineEntry,
     CorpusEntry,
     QuantEntry,
     Snapshot,
+    entry_name,
     short_hash,
 )
 
@@ -88,20 +88,21 @@ def _record(
     if entry.file != quant.file:
         yield f"moved: {quant.name} to {quant.file}"
         entry.file = quant.file
-    overall = [name for name in held if not KINDS[metric(name).kind].per_corpus]
+    on_text = [m for m in quant.measurements if "text" in m.settings and m.configured]
+    overall = [name for name in held if not any(name in m.metrics for m in on_text)]
     yield from _take(entry.metrics, quant.metrics, overall, quant.name)
     # A corpus on which only a user's test ran has not been held to the built-in limits.
     judged = {check.corpus for check in quant.checks if check.source != "test"}
-    for measured in quant.measurements:
-        if measured.corpus and measured.configured and measured.corpus in judged:
-            subject = f"{quant.name} on {measured.corpus}"
+    for measured in on_text:
+        if measured.corpus in judged:
+            subject = f"{quant.name} on {measured.corpus}" if measured.corpus else quant.name
             fresh = CorpusEntry(
                 baseline=short_hash(baseline.sha256),
                 text=measured.settings["text"],
                 tokens=measured.tokens,
                 metrics={},
             )
-            kept = entry.corpora.setdefault(measured.corpus, fresh)
+            kept = entry.corpora.setdefault(entry_name(measured.kind, measured.corpus), fresh)
             if (kept.baseline, kept.text) != (fresh.baseline, fresh.text):
                 yield f"replaced: {subject}, whose text or baseline has changed"
                 kept.baseline, kept.text, kept.tokens = fresh.baseline, fresh.text, fresh.tokens
@@ -116,7 +117,8 @@ def _take(
 ) -> Iterator[str]:
     for name in (name for name in names if math.isfinite(measured.get(name, math.nan))):
         wanted, value, was = metric(name), measured[name], kept.get(name)
-        kept[name] = now = value if isinstance(value, int) else float(f"{value:.4g}")
+        digits = 7 if wanted.unit is Unit.COSINE else 4  # What counts is its distance from 1.
+        kept[name] = now = value if isinstance(value, int) else float(f"{value:.{digits}g}")
         if was is None:
             yield f"added: {subject}, {name} {wanted.format(now)}"
         elif was != now:

@@ -69,3 +69,8 @@ def snapshot_path(configuration: Configuration) -> Path:
 
 def short_hash(sha256: str) -> str:
     return sha256[:12]
+
+
+def entry_name(kind: str, corpus: str | None) -> str:
+    """Its key among a quant's `corpora`, for a measurement that is made on some text."""
+    return " on ".join(filter(None, ("" if kind == "comparison" else kind, corpus)))
