@@ -12,6 +12,8 @@ from pytest_quantcheck.checks.assertions import (
     assert_size,
     assert_top_token_agreement,
 )
+from pytest_quantcheck.checks.no_worse import assert_no_worse
+from pytest_quantcheck.results.contrast import Contrast
 from pytest_quantcheck.checks.soundness import assert_integrity
 from pytest_quantcheck.checks.training import assert_training_log
 from pytest_quantcheck.common.errors import CheckFailed, QuantcheckError
@@ -33,6 +35,7 @@ __all__ = [
     "CalibrationData",
     "CheckFailed",
     "Comparison",
+    "Contrast",
     "Embeddings",
     "Generation",
     "Latency",
@@ -50,6 +53,7 @@ __all__ = [
     "assert_latency",
     "assert_limits",
     "assert_memory",
+    "assert_no_worse",
     "assert_perplexity",
     "assert_recall",
     "assert_size",

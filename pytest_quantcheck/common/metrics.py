@@ -6,10 +6,8 @@ from dataclasses import dataclass
 from enum import Enum
 from functools import cache
 
-from pydantic import ByteSize, TypeAdapter, ValidationError
-
 from pytest_quantcheck.common.text import size, suggestion
-from pytest_quantcheck.common.validation import parse_seconds
+from pytest_quantcheck.common.validation import parse_bytes, parse_seconds
 
 
 class Unit(Enum):
@@ -87,10 +85,7 @@ class Metric:
 
     def _read_unit(self, written: str) -> object:
         if self.unit is Unit.BYTES:
-            try:
-                return TypeAdapter(ByteSize).validate_python(written)
-            except ValidationError:
-                raise ValueError(f"{written!r} is not a size such as '300 MiB'") from None
+            return parse_bytes(written)
         if self.unit is Unit.SHARE and re.fullmatch(r"\d+(\.\d+)? ?%", written):
             return float(written[:-1]) / 100
         return parse_seconds(written) if self.unit is Unit.SECONDS else written

@@ -7,7 +7,6 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import (
     AfterValidator,
     BeforeValidator,
-    ByteSize,
     Field,
     PlainValidator,
     StrictBool,
@@ -19,7 +18,7 @@ from pydantic import (
 from pytest_quantcheck.common.errors import SettingsError
 from pytest_quantcheck.common.metrics import metric
 from pytest_quantcheck.common.text import suggestion
-from pytest_quantcheck.common.validation import Count, Seconds, Table, validate
+from pytest_quantcheck.common.validation import Count, Seconds, Table, parse_bytes, validate
 from pytest_quantcheck.engine.model import Pooling
 from pytest_quantcheck.engine.options import MAX_CONTEXT, EngineOptions
 from pytest_quantcheck.inputs.corpus import Corpora
@@ -152,7 +151,7 @@ class Settings(Protocol):
     quote_corpus: StrictBool = True
     junit_properties: StrictBool = True
     cache: Place | None = None
-    cache_size: ByteSize = ByteSize(100 << 30)
+    cache_size: Annotated[int, BeforeValidator(parse_bytes), Field(ge=0)] = 100 << 30
     keep_downloads: StrictBool = True
     trust_remote_code: StrictBool = False
     stall_timeout: Seconds = 1800.0

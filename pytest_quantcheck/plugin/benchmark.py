@@ -26,15 +26,11 @@ def is_available(config: pytest.Config) -> bool:
     return config.pluginmanager.hasplugin("benchmark") and not config.getoption("benchmark_skip")
 
 
-def clock_mark(group: str, **options: object) -> pytest.MarkDecorator:
-    return pytest.mark.benchmark(**({"group": f"quantcheck {group}"} | options), timer=Clock())
-
-
 def attach(item: pytest.Function, group: str) -> None:
     """Give a test the fixture, which --benchmark-only looks for, and a clock of its own."""
     own = item.get_closest_marker("benchmark")
-    options = {key: value for key, value in (own.kwargs if own else {}).items() if key != "timer"}
-    item.add_marker(clock_mark(group, **options), append=False)
+    options = {"group": f"quantcheck {group}", **(own.kwargs if own else {}), "timer": Clock()}
+    item.add_marker(pytest.mark.benchmark(**options), append=False)
     item.fixturenames = list(dict.fromkeys(["benchmark", *item.fixturenames]))
 
 

@@ -7,12 +7,11 @@ import pytest
 
 from pytest_quantcheck.common.errors import SettingsError
 from pytest_quantcheck.plugin import benchmark
-from pytest_quantcheck.plugin.builtin_checks import QUANT, BuiltinChecks
+from pytest_quantcheck.checks.builtin import BuiltinCheck, Plan
+from pytest_quantcheck.plugin.builtin_tests import CHECK_PARAMETER, BuiltinTests
 from pytest_quantcheck.plugin.fixtures import CORPUS_PARAMETER, QUANT_PARAMETER
-from pytest_quantcheck.project.project import Project
 from pytest_quantcheck.project.quant import Quant
 from pytest_quantcheck.results.memory import Memory
-from pytest_quantcheck.storage.snapshot import Snapshot
 
 
 def named_paths(config: pytest.Config) -> list[Path]:
@@ -21,22 +20,29 @@ def named_paths(config: pytest.Config) -> list[Path]:
     return [folder / argument.partition("::")[0] for argument in config.getoption("file_or_dir")]
 
 
+def _parameter(item: pytest.Item, name: str) -> object:
+    return item.callspec.params.get(name) if hasattr(item, "callspec") else None
+
+
+def builtin_check_of(item: pytest.Item) -> BuiltinCheck | None:
+    check = _parameter(item, CHECK_PARAMETER)
+    return check if isinstance(check, BuiltinCheck) else None
+
+
 def quant_of(item: pytest.Item) -> Quant | None:
-    callspec = getattr(item, "callspec", None)
-    quant = callspec.params.get(QUANT_PARAMETER) if callspec else item.stash.get(QUANT, None)
+    check = builtin_check_of(item)
+    quant = check.quant if check else _parameter(item, QUANT_PARAMETER)
     return quant if isinstance(quant, Quant) else None
 
 
 def is_ours(item: pytest.Item) -> bool:
     fixtures = {QUANT_PARAMETER, CORPUS_PARAMETER, "baseline_model"}
-    uses_fixture = not fixtures.isdisjoint(getattr(item, "fixturenames", ()))
-    return uses_fixture or item.get_closest_marker("quantcheck_builtin") is not None
+    return bool(fixtures.intersection(getattr(item, "fixturenames", ())) or builtin_check_of(item))
 
 
 class Collection:
-    def __init__(self, project: Project, snapshot: Snapshot | None, *, updating: bool) -> None:
-        self._project, self._snapshot, self._updating = project, snapshot, updating
-        self._clocked: set[object] = set()
+    def __init__(self, plan: Plan) -> None:
+        self._plan, self._project = plan, plan.project
         self.misconfigured = False
 
     @pytest.hookimpl(wrapper=True)
@@ -47,15 +53,8 @@ class Collection:
         if isinstance(collector, pytest.Session) and self._project.quants:
             paths = named_paths(collector.config)
             if not (paths and all(path.is_file() for path in paths)):
-                checks = BuiltinChecks.from_parent(
-                    collector,
-                    name="quantcheck",
-                    nodeid="quantcheck",
-                    project=self._project,
-                    snapshot=self._snapshot,
-                    updating=self._updating,
-                )
-                report.result.insert(0, checks)
+                path = collector.config.rootpath / "quantcheck"
+                report.result.insert(0, BuiltinTests.from_parent(collector, path=path, plan=self._plan))
         return report
 
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
@@ -65,13 +64,14 @@ class Collection:
             self.misconfigured = True
             message = f"{metafunc.definition.nodeid}: {error}"
             raise pytest.Collector.CollectError(message) from None
-        if {"latency", QUANT_PARAMETER} <= {*metafunc.fixturenames} and (
-            "benchmark" not in metafunc.fixturenames and benchmark.is_available(metafunc.config)
-        ):
-            self._clocked.add(metafunc.function)
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
-        if isinstance(item, pytest.Function) and item.function in self._clocked:
+        if not isinstance(item, pytest.Function) or not benchmark.is_available(item.config):
+            return
+        if (check := builtin_check_of(item)) and check.timed:
+            benchmark.attach(item, check.name)
+        # A test that asks for `benchmark` itself has its own use for it.
+        elif quant_of(item) and "latency" in item.fixturenames and "benchmark" not in item.fixturenames:
             benchmark.attach(item, "prompt and generation")
 
     def _parametrize(self, metafunc: pytest.Metafunc) -> None:

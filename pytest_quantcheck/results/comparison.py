@@ -152,6 +152,7 @@ class Comparison(Measurement):
         results = runtime.cache.segments(
             "comparison", reference.key, quant.key, model=quant.source.label
         )
+        quant.require_decoder()
         Integrity(quant).require_same_vocabulary()
 
         def fill(missing: set[str]) -> None:
