@@ -94,9 +94,8 @@ def verdict(bench: Bench) -> None:
     ratio("A verdict on three quants", seconds, bench.ours("--quantcheck-early-stop").seconds)
     for quant in bench.report()["quants"]:
         chunks = quant["measurements"][0]["details"]["scored_chunks"]
-        print(
-            f"  {quant['name']}: {quant['outcome']} at {chunks} chunks, {expected[quant['name']]} by the peer"
-        )
+        name = quant["name"]
+        print(f"  {name}: {quant['outcome']} at {chunks} chunks, {expected[name]} by the peer")
 
 
 def wide(bench: Bench) -> None:

@@ -13,7 +13,6 @@ from pytest_quantcheck.checks.assertions import (
     assert_top_token_agreement,
 )
 from pytest_quantcheck.checks.no_worse import assert_no_worse
-from pytest_quantcheck.results.contrast import Contrast
 from pytest_quantcheck.checks.soundness import assert_integrity
 from pytest_quantcheck.checks.training import assert_training_log
 from pytest_quantcheck.common.errors import CheckFailed, QuantcheckError
@@ -23,6 +22,7 @@ from pytest_quantcheck.project.calibration import CalibrationData
 from pytest_quantcheck.project.project import Project
 from pytest_quantcheck.project.quant import Quant
 from pytest_quantcheck.results.comparison import Comparison
+from pytest_quantcheck.results.contrast import Contrast
 from pytest_quantcheck.results.embeddings import Embeddings
 from pytest_quantcheck.results.generation import Generation
 from pytest_quantcheck.results.latency import Latency

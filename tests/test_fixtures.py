@@ -43,7 +43,8 @@ def test_each_fixture_gives_what_the_docs_say(repo):
             own = slice(*comparison.offsets[2:4])
             exact = (np.exp(log_p) * (log_p - log_q)).sum(axis=1)
             assert np.allclose(comparison.kld[own], exact, rtol=0.03)
-            assert np.mean(comparison.top1_match[own] == (log_p.argmax(1) == log_q.argmax(1))) > 0.99
+            same_top = log_p.argmax(axis=1) == log_q.argmax(axis=1)
+            assert np.mean(comparison.top1_match[own] == same_top) > 0.99
             low, high = comparison.intervals["kld_mean"]
             assert low < comparison.metrics["kld_mean"] < high
             assert comparison.worst_tokens(3)[0].kld == comparison.metrics["kld_max"]

@@ -6,13 +6,12 @@ import time
 from collections import Counter
 from datetime import datetime
 
-import humanfriendly
-from pydantic import ByteSize, TypeAdapter
 from tabulate import tabulate
 
 from pytest_quantcheck.cli.options import Commands, add_config, configuration_from, say
 from pytest_quantcheck.common.errors import StorageError
 from pytest_quantcheck.common.text import counted, printable, size
+from pytest_quantcheck.common.validation import parse_bytes, parse_seconds
 from pytest_quantcheck.storage import upkeep
 from pytest_quantcheck.storage.cache import Cache
 
@@ -29,24 +28,13 @@ def register(commands: Commands) -> None:
     verifying.set_defaults(run=verify)
     pruning = actions.add_parser("prune", help="evict the least recently used")
     target = pruning.add_mutually_exclusive_group()
-    target.add_argument("--size", type=byte_size, help="such as 5GiB; default: cache_size")
+    target.add_argument("--size", type=parse_bytes, help="such as 5GiB; default: cache_size")
     target.add_argument("--all", action="store_const", const=0, dest="size", help="everything")
-    pruning.add_argument("--unused-for", type=timespan, metavar="TIME", help="such as 30d")
+    pruning.add_argument("--unused-for", type=parse_seconds, metavar="TIME", help="such as 30d")
     pruning.set_defaults(run=prune)
     for action in (listing, verifying, pruning):
         add_config(action)
         action.add_argument("--cache", metavar="FOLDER", help="in place of the setting")
-
-
-def byte_size(text: str) -> int:
-    return TypeAdapter(ByteSize).validate_python(text)
-
-
-def timespan(text: str) -> float:
-    try:
-        return float(humanfriendly.parse_timespan(text))
-    except humanfriendly.InvalidTimespan:
-        raise ValueError(text) from None
 
 
 def _cache(arguments: argparse.Namespace) -> Cache:

@@ -1,14 +1,18 @@
 """pydantic models for what users write, with errors that name the key and the nearest right one."""
 
+import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Annotated, Any, Self, TypeVar
 
 import humanfriendly
 from pydantic import (
     BaseModel,
     BeforeValidator,
+    ByteSize,
     ConfigDict,
     Field,
+    TypeAdapter,
     ValidationError,
     model_validator,
 )
@@ -26,6 +30,16 @@ def parse_seconds(value: object) -> object:
         return humanfriendly.parse_timespan(value) if isinstance(value, str) else value
     except humanfriendly.InvalidTimespan:
         raise ValueError(f"{value!r} is not a time such as '800 ms' or '2 s'") from None
+
+
+def parse_bytes(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    # By itself, pydantic reads "1,5 GB" as one byte.
+    if re.fullmatch(r"[\d.]+ ?[a-zA-Z]*", value.strip()):
+        with suppress(ValidationError):
+            return int(TypeAdapter(ByteSize).validate_python(value))
+    raise ValueError(f"{value!r} is not a size such as '300 MiB' or '1.5 GB'")
 
 
 Count = Annotated[int, Field(strict=True, gt=0)]

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
+from pytest_quantcheck.checks.builtin import BuiltinCheck, Plan
 from pytest_quantcheck.common.errors import SettingsError
 from pytest_quantcheck.plugin import benchmark
-from pytest_quantcheck.checks.builtin import BuiltinCheck, Plan
 from pytest_quantcheck.plugin.builtin_tests import CHECK_PARAMETER, BuiltinTests
 from pytest_quantcheck.plugin.fixtures import CORPUS_PARAMETER, QUANT_PARAMETER
 from pytest_quantcheck.project.quant import Quant
@@ -54,7 +54,9 @@ class Collection:
             paths = named_paths(collector.config)
             if not (paths and all(path.is_file() for path in paths)):
                 path = collector.config.rootpath / "quantcheck"
-                report.result.insert(0, BuiltinTests.from_parent(collector, path=path, plan=self._plan))
+                report.result.insert(
+                    0, BuiltinTests.from_parent(collector, path=path, plan=self._plan)
+                )
         return report
 
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
@@ -71,7 +73,11 @@ class Collection:
         if (check := builtin_check_of(item)) and check.timed:
             benchmark.attach(item, check.name)
         # A test that asks for `benchmark` itself has its own use for it.
-        elif quant_of(item) and "latency" in item.fixturenames and "benchmark" not in item.fixturenames:
+        elif (
+            quant_of(item)
+            and "latency" in item.fixturenames
+            and "benchmark" not in item.fixturenames
+        ):
             benchmark.attach(item, "prompt and generation")
 
     def _parametrize(self, metafunc: pytest.Metafunc) -> None:

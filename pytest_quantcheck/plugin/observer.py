@@ -6,9 +6,9 @@ from contextlib import suppress
 
 import pytest
 
-from pytest_quantcheck.common.errors import QuantcheckError
+from pytest_quantcheck.common.errors import CheckFailed, QuantcheckError
 from pytest_quantcheck.common.text import printable
-from pytest_quantcheck.plugin.collection import is_ours, quant_of
+from pytest_quantcheck.plugin.collection import builtin_check_of, is_ours, quant_of
 from pytest_quantcheck.project.journal import Journal
 from pytest_quantcheck.project.model import Model
 from pytest_quantcheck.project.project import Project
@@ -68,6 +68,8 @@ class Observer:
             setattr(report, IS_ERROR, True)
         elif report.failed and call.when != "call":
             error = f"{item.name} failed in its {call.when}."
+        elif call.excinfo and call.excinfo.errisinstance(CheckFailed) and builtin_check_of(item):
+            report.longrepr = str(call.excinfo.value)  # There is no code of the user's to show.
         ran = call.when == "call" and (not report.skipped or hasattr(report, "wasxfail"))
         if quant and ran and not error:
             with suppress(QuantcheckError):

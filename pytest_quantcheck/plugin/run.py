@@ -5,6 +5,7 @@ from typing import Any
 
 import pytest
 
+from pytest_quantcheck.checks.builtin import Plan
 from pytest_quantcheck.checks.limits import validate_limits
 from pytest_quantcheck.common.errors import QuantcheckError
 from pytest_quantcheck.inputs.settings_file import Configuration, configure
@@ -51,7 +52,7 @@ class Run:
         gated = updating or path.exists() or configuration.settings.snapshot.model_fields_set
         validate_limits(project)
         self._collection = Collection(
-            project, Snapshot.load(path) if gated else None, updating=updating
+            Plan(project, Snapshot.load(path) if gated else None, updating)
         )
         config.pluginmanager.register(self._collection)
         config.pluginmanager.register(Observer(project))
