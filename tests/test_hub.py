@@ -82,6 +82,8 @@ def test_a_small_disk_holds_one_quant_at_a_time(empty_repo, hub, tmp_path):
     assert users_own.exists()
     assert all(quant["sha256"] and quant["tokens"] for quant in run.report["quants"])
     assert (repo.path / "quantcheck-snapshot.json").read_text().count('"kld_mean"') == 3
+    repo.run("-m", "quantcheck_builtin").expect(0)
+    assert len(hub.downloads) == 3
 
 
 def test_a_bad_download_or_a_missing_shard_is_that_quants_error(empty_repo, hub):

@@ -55,6 +55,7 @@ def test_a_worse_quant_fails_until_it_is_recorded(repo, snapshot):
 
 def test_a_larger_file_fails_though_it_is_better(repo, snapshot):
     repo.add("Q5_0", name="tiny-Q4_0.gguf")
+    repo.settings('accept = "file_name"')
 
     checks = repo.run().expect(1).quant("Q4_0")["checks"]
 

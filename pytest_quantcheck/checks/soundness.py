@@ -77,5 +77,7 @@ def _tells_no_texts_apart(project: Project) -> Iterator[Finding]:
 
 
 def _advice(findings: Sequence[Finding]) -> str:
-    keys = list(dict.fromkeys(finding.key for finding in findings))[:5]
+    keys = list(dict.fromkeys(finding.key for finding in findings if finding.may_be_deliberate))[:5]
+    if not keys:
+        return ""
     return f"If this is deliberate, say so in quantcheck.toml: accept = {json.dumps(keys)}"

@@ -26,6 +26,8 @@ class Record(BaseModel):
             raise StorageError(
                 f"{path} is not a {what} that this release can read: {explain(invalid)}"
             ) from None
+        except OverflowError:
+            raise StorageError(f"{path} holds a number that is too large.") from None
 
 
 class Check(Record):

@@ -94,12 +94,12 @@ class Model:
 
     def prepare(self, kind: str, shape: type[T], job: Callable[..., T], *arguments: object) -> T:
         """The inputs that `job` makes for a measurement with this model's tokenizer, cached."""
-        runtime, runnable = self.runtime, self.runnable()
+        runtime = self.runtime
         key = (kind, self.source.sha256, runtime.build.commit, *map(_as_key, arguments))
         return runtime.cache.remember(
             runtime.cache.folder("inputs", *key),
             shape,
-            lambda: runtime.run(job, runnable, *arguments, doing=f"Tokenizing for {kind}"),
+            lambda: runtime.run(job, self.runnable(), *arguments, doing=f"Tokenizing for {kind}"),
         )
 
     def outputs(

@@ -42,8 +42,8 @@ class Integrity:
             [
                 *own.provenance(self._corpora),
                 *self._misnaming(),
-                *identity.shards_of_another_quant(own.file, own.header),
-                *identity.shards_of_another_model(own.file, own.header, faulty),
+                *identity.shards_of_another_quant(own.outline, own.header),
+                *identity.shards_of_another_model(own.outline, own.header, faulty),
                 *metadata,
                 *self._tokenizer_findings(),
                 *tensors,
@@ -67,6 +67,8 @@ class Integrity:
         raise ModelError(f"{self._own.label} cannot be compared with the baseline. {cause.message}")
 
     def tensor_ranking(self, count: int = 3) -> str:
+        if self._baseline.weights is self._own.weights:  # A checkpoint has no GGUF tensors.
+            return ""
         errors = tensor_errors(self._baseline.weights, self._own.weights)
         lines = [f"  {printable(str(error))}" for error in errors[:count]]
         return "\n".join(["The tensors furthest from what their type should give:", *lines])
@@ -105,24 +107,21 @@ class Integrity:
         if not quant.baseline.stands_in and _same_weights(own, self._baseline):
             yield Finding("copy", f"It is a copy of the baseline, {self._baseline.label}.")
             return
-        name, named_type = short_name(own.path.name), type_in(own.path.name)
         for other in (q.source for q in quant.neighbours if not q.declared and q.source.is_at_hand):
-            other_name, other_type = short_name(other.path.name), type_in(other.path.name)
-            if not name or not other_name or name == other_name:
-                continue
             with suppress(QuantcheckError):  # The other's own tests report that.
-                stated = file_type(own.header)
-                if named_type == other_type:
-                    copied = (
-                        name != named_type and own.size == other.size and own.sha256 == other.sha256
-                    )
-                else:
-                    # A narrow model can give two types the same tensors, but not the same header.
-                    copied = named_type != stated == file_type(other.header) and _same_weights(
-                        own, other
-                    )
-                if copied:
+                if _is_misnamed_copy(own, other):
                     yield Finding("copy", f"It is a copy of {other.label} under another name.")
+
+
+def _is_misnamed_copy(own: Source, other: Source) -> bool:
+    name, other_name = short_name(own.path.name), short_name(other.path.name)
+    if not name or not other_name or name == other_name:
+        return False
+    if (named_type := type_in(name)) == type_in(other_name):
+        return name != named_type and own.size == other.size and own.sha256 == other.sha256
+    # A narrow model can give two types the same tensors, but not the same header.
+    belied = named_type != file_type(own.header) == file_type(other.header)
+    return belied and _same_weights(own, other)
 
 
 def _same_weights(a: Source, b: Source) -> bool:

@@ -11,7 +11,7 @@ from pytest_quantcheck.inputs.settings import MetricName
 from pytest_quantcheck.inputs.settings_file import Configuration
 
 SNAPSHOT_FILE = "quantcheck-snapshot.json"
-MAX_SNAPSHOT_BYTES = 16 << 20
+MAX_SNAPSHOT_BYTES = 2 << 20
 
 Values = dict[MetricName, Annotated[int | float, Field(allow_inf_nan=False)]]
 

@@ -7,3 +7,4 @@ from dataclasses import dataclass
 class Finding:
     key: str  # What to name in the `accept` setting, if the difference is deliberate.
     message: str
+    may_be_deliberate: bool = True  # Whether to suggest accepting it.

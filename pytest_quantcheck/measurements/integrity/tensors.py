@@ -102,7 +102,9 @@ def non_finite_tensors(summaries: Mapping[str, TensorSummary]) -> Iterator[Findi
     for name, summary in summaries.items():
         if summary.non_finite:
             yield Finding(
-                name, f"{name} has {counted(summary.non_finite, 'NaN or infinite weight')}."
+                name,
+                f"{name} has {counted(summary.non_finite, 'NaN or infinite weight')}.",
+                may_be_deliberate=False,
             )
 
 
