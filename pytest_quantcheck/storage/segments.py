@@ -20,7 +20,7 @@ from pytest_quantcheck.common.errors import DamagedCacheError
 from pytest_quantcheck.common.files import replacing
 
 FORMAT = 1
-SEGMENT_BYTES = 32 << 20
+SEGMENT_BYTES = 8 << 20
 SEGMENT_SECONDS = 20  # The most work that a kill can lose.
 
 INDEX = np.dtype([("key", "S40"), ("start", "<i8"), ("stop", "<i8"), ("crc32", "<u4")])

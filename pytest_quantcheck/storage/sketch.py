@@ -22,7 +22,8 @@ SKETCH = np.dtype(
 )
 
 _DEEPEST = 80.0  # Nats below the top token. Anything deeper counts as impossible.
-_GROUP = 64
+_GROUP = 32
+_ROWS_AT_ONCE = 8  # Fewer and longer numpy calls let threads overlap.
 _LANES = 8 * HEAD
 
 
@@ -39,21 +40,22 @@ def sketch(logits: np.ndarray, targets: np.ndarray, offsets: np.ndarray) -> np.n
     count, vocabulary = logits.shape
     rows = np.zeros(count, SKETCH)
     ids, head = rows["ids"], min(HEAD, vocabulary)
-    head_weight, tail_weight = np.empty(count), np.empty(count)
-    # One row at a time, so that it stays in the CPU's cache.
-    groups = np.zeros((-(-vocabulary // _GROUP), _GROUP), np.float32)
-    weights = groups.reshape(-1)[:vocabulary]
-    for i, row in enumerate(logits):
-        ids[i, :head] = likeliest = _likeliest(row, head)
-        np.exp(np.subtract(row, row[likeliest[0]], out=weights), out=weights)
-        head_weight[i] = weights[likeliest].sum(dtype=np.float64)
-        weights[likeliest] = 0
-        running = np.einsum("ij->i", groups).cumsum(dtype=np.float64)
-        tail_weight[i] = running[-1]
-        if running[-1] > TINY_MASS:
-            ids[i, HEAD:] = _draw(groups, running, offsets[i])
+    head_weights, tail_weight = np.empty((count, head)), np.empty(count)
+    groups = np.zeros((_ROWS_AT_ONCE, -(-vocabulary // _GROUP), _GROUP), np.float32)
+    weights = groups.reshape(_ROWS_AT_ONCE, -1)[:, :vocabulary]
+    sums = np.empty(groups.shape[:2], np.float32)
+    for first in range(0, count, _ROWS_AT_ONCE):
+        some = slice(first, first + _ROWS_AT_ONCE)
+        # Whole rows one by one, so that each stays in the CPU's cache.
+        for i, row in enumerate(logits[some]):
+            ids[first + i, :head] = likeliest = _likeliest(row, head)
+            np.exp(np.subtract(row, row[likeliest[0]], out=weights[i]), out=weights[i])
+            head_weights[first + i], weights[i, likeliest] = weights[i, likeliest], 0
+            np.einsum("ij->i", groups[i], out=sums[i])
+        running = sums[: i + 1].cumsum(axis=1, dtype=np.float64)
+        tail_weight[some], ids[some, HEAD:] = running[:, -1], _draw(groups, running, offsets[some])
 
-    total = head_weight + tail_weight
+    total = head_weights.sum(axis=1) + tail_weight
     chosen = np.take_along_axis(logits, ids, axis=1).astype(np.float64)
     top = chosen[:, :1]
     depth = top - chosen + np.log(total)[:, None]
@@ -78,14 +80,16 @@ def _likeliest(row: np.ndarray, count: int) -> np.ndarray:
     return candidates[np.argsort(-row[candidates], kind="stable")[:count]]
 
 
-def _draw(groups: np.ndarray, running: np.ndarray, offset: float) -> np.ndarray:
+def _draw(groups: np.ndarray, running: np.ndarray, offsets: np.ndarray) -> np.ndarray:
     """Systematic sampling in id order: find each draw's group, then its place in the group."""
-    marks = (np.arange(DRAWS) + offset) * (running[-1] / DRAWS)
-    group = np.searchsorted(running, np.clip(marks, TINY_MASS / DRAWS, running[-1]))
-    before = np.where(group > 0, running[group - 1], 0)
-    share = np.clip((marks - before) / (running[group] - before), 0, 1 - 1e-6)
-    within = groups[group].cumsum(axis=1, dtype=np.float64)
-    ids: np.ndarray = group * _GROUP + (within > share[:, None] * within[:, -1:]).argmax(axis=1)
+    rows, totals = np.arange(len(running))[:, None], running[:, -1:]
+    marks = np.maximum((np.arange(DRAWS) + offsets[:, None]) / DRAWS, 1e-12) * totals
+    group = np.array(list(map(np.searchsorted, running, marks)))
+    before = np.where(group > 0, running[rows, group - 1], 0)
+    width = np.maximum(running[rows, group] - before, np.finfo(float).tiny)
+    share = np.minimum((marks - before) / width, 1 - 1e-6).astype(np.float32)
+    within = groups[rows, group].cumsum(axis=2)
+    ids: np.ndarray = group * _GROUP + (within > share[..., None] * within[..., -1:]).argmax(axis=2)
     return ids
 
 
