@@ -5,11 +5,14 @@ BIN := $(CURDIR)/$(VENV)/bin
 # llama-cpp-python compiles llama.cpp when it is installed. This leaves out its image support.
 export CMAKE_ARGS ?= -DLLAVA_BUILD=OFF
 
+# The example's snapshot is for x86-64 CPUs. On any other backend, the demo records its own.
+DEMO_FLAGS ?= $(if $(filter x86_64,$(shell uname -m)),,--quantcheck-update)
+
 .PHONY: demo test lint setup
 
 demo: setup
 	$(BIN)/python example_project/download_model.py
-	cd example_project && $(BIN)/pytest --quantcheck -v \
+	cd example_project && $(BIN)/pytest --quantcheck -v $(DEMO_FLAGS) \
 		--quantcheck-json=reports/quants.json \
 		--quantcheck-markdown=reports/quants.md \
 		--quantcheck-html=reports/quants.html

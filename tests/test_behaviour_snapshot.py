@@ -16,7 +16,7 @@ def test_with_no_setup_the_snapshot_catches_an_embedding_model_that_drifts(empty
     drifted.tensors["blk.1.ffn_down.weight"] *= 1.05
     empty_repo.add("Q8_0", drifted)
 
-    empty_repo.run("-k", "embeddings").expect(0)
+    empty_repo.run("-k", "test_embeddings").expect(0)
     empty_repo.run("-k", "snapshot").expect(1, "cosine_mean, from the snapshot")
 
 

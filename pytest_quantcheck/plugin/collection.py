@@ -53,10 +53,14 @@ class Collection:
         if isinstance(collector, pytest.Session) and self._project.quants:
             paths = named_paths(collector.config)
             if not (paths and all(path.is_file() for path in paths)):
-                path = collector.config.rootpath / "quantcheck"
-                report.result.insert(
-                    0, BuiltinTests.from_parent(collector, path=path, plan=self._plan)
+                tests = BuiltinTests.from_parent(
+                    collector,
+                    name="quantcheck",
+                    nodeid="quantcheck",
+                    path=collector.path,  # So that the hooks of the root conftest.py apply.
+                    plan=self._plan,
                 )
+                report.result.insert(0, tests)
         return report
 
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:

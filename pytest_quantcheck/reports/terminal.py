@@ -15,6 +15,7 @@ Line = tuple[str, str | None]  # With its colour, if it has one.
 
 _COLOURS = {"passed": "green", "failed": "red", "error": "red", "not checked": "yellow"}
 _GAP = "  "
+_DETAIL_WIDTH = 16
 _LEAST_ROOM = 36  # For figures, however long the names are.
 
 
@@ -57,13 +58,9 @@ def _blocks(table: Table, width: int) -> Iterator[list[Line]]:
     """Columns that do not fit go in another block, under the same names."""
     if not table.rows:
         return
-    rows = [
-        [printable(row.label if row.outcome else f"  {row.label}"), row.outcome]
-        + [cell.text for cell in row.cells]
-        for row in table.rows
-    ]
+    rows = [[_label(row), row.outcome, *(cell.text for cell in row.cells)] for row in table.rows]
     headings = [[printable(heading)] for heading in table.headings]
-    figures = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    figures = [max(map(len, "\n".join(column).split("\n"))) for column in zip(*rows, strict=True)]
 
     def widths(columns: Iterable[int]) -> int:
         return sum(max(figures[i], *map(len, headings[i])) + len(_GAP) for i in columns) - len(_GAP)
@@ -79,9 +76,10 @@ def _blocks(table: Table, width: int) -> Iterator[list[Line]]:
         top = [*zip_longest(*(reversed(headings[i]) for i in block), fillvalue="")][::-1]
         top.append(tuple("-" * widths([i]) for i in block))
         body = [
-            ([cells[i] for i in block], _colour(row))
+            (line, _colour(row))
             for row, cells in zip(table.rows, rows, strict=True)
             if any(cells[i] for i in block[1:])
+            for line in zip_longest(*(cells[i].split("\n") for i in block), fillvalue="")
         ]
         text = tabulate(
             [*top, *(cells for cells, _ in body)],  # As headers they would be padded.
@@ -92,6 +90,16 @@ def _blocks(table: Table, width: int) -> Iterator[list[Line]]:
         )
         colours = [*(None for _ in top), *(colour for _, colour in body)]
         yield list(zip(text.split("\n"), colours, strict=True))
+
+
+def _label(row: Row) -> str:
+    """A marker's settings go on further lines, or they would crowd the figures out."""
+    if row.outcome:
+        return printable(row.label)
+    lines = textwrap.wrap(
+        printable(row.label), _DETAIL_WIDTH, break_long_words=False, break_on_hyphens=False
+    )
+    return "  " + "\n    ".join(lines)
 
 
 def _folded(heading: Sequence[str], width: int) -> list[str]:
