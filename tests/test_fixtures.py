@@ -210,5 +210,5 @@ def test_without_the_flag_tests_skip_and_nothing_heavy_is_imported(repo):
     assert not repo.cache.exists()
 
 
-def test_a_report_flag_without_the_switch_is_refused(repo):
-    assert repo.pytester.runpytest("--quantcheck-json=out.json").ret == 4
+def test_an_update_without_the_switch_is_refused(repo):
+    assert repo.pytester.runpytest("--quantcheck-update").ret == 4

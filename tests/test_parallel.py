@@ -1,5 +1,9 @@
 """pytest-xdist, and sharing a machine."""
 
+import os
+import socket
+import subprocess
+import sys
 import threading
 
 import h5py
@@ -31,6 +35,40 @@ def test_workers_compute_everything_once_and_report_as_one_process_does(repo):
     assert len(comparisons) == len(set(comparisons)) == 24
     assert parallel.outcomes == {"Q4_0": "failed", "Q8_0": "passed"}
     assert parallel.report == repo.run(chunks=6).expect(1).report
+
+
+@pytest.fixture
+def remote_workers(repo, tmp_path):
+    """Two servers on loopback, each with a cache of its own, as another machine would have."""
+    servers, flags = [], []
+    for number in range(2):
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            address = f"127.0.0.1:{probe.getsockname()[1]}"
+        server = subprocess.Popen(
+            [sys.executable, "-u", "-m", "execnet.script.socketserver", address],
+            env=os.environ | {"QUANTCHECK_CACHE": str(tmp_path / str(number))},
+            stdout=subprocess.PIPE,
+        )
+        servers.append(server)
+        assert any(b"Entering Accept loop" in line for line in server.stdout)
+        flags += ["--tx", f"socket={address}//chdir={repo.path}"]
+    yield flags
+    for server in servers:
+        server.kill()
+        server.communicate()
+
+
+def test_remote_workers_share_the_quants_and_an_exported_reference(repo, remote_workers, tmp_path):
+    repo.command("reference", "export", "reference.h5", "--chunks", "4").expect(0)
+    (repo.path / "tiny-F32.gguf").unlink()
+    repo.settings('baseline = "reference.h5"\n[limits."Q4_0"]\nkld_mean = 1e-9')
+
+    remote = repo.run("-d", *remote_workers, subprocess=True).expect(1)
+
+    assert not repo.cached("comparison")
+    assert list(tmp_path.glob("*/comparison/*/*.h5"))
+    assert remote.outcomes == {"Q4_0": "failed", "Q8_0": "passed"}
+    assert remote.report["quants"] == repo.run().expect(1).report["quants"]
 
 
 @pytest.mark.parametrize(

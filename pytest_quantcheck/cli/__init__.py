@@ -11,15 +11,19 @@ from pytest_quantcheck.common.text import printable
 _COMMANDS = (init, snapshot, report, compare, corpus, reference, cache)
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    """Exits as pytest does: 1 for a failure or an error, 2 for Ctrl-C, 4 for bad settings."""
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="quantcheck", description="Tools around `pytest --quantcheck`, which runs the checks."
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for command in _COMMANDS:
         command.register(commands)
-    arguments = parser.parse_args(argv)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Exits as pytest does: 1 for a failure or an error, 2 for Ctrl-C, 4 for bad settings."""
+    arguments = make_parser().parse_args(argv)
     try:
         arguments.run(arguments)
     except (QuantcheckError, CheckFailed) as error:

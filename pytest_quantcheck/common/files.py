@@ -24,9 +24,8 @@ def digest(*parts: object) -> str:
 def read_bytes(path: Path, limit: int, error: type[QuantcheckError]) -> bytes:
     try:
         with path.open("rb") as file:
-            stated = os.fstat(
-                file.fileno()
-            ).st_size  # A pipe or a device states 0, and may not end.
+            # A pipe or a device states 0, and may not end.
+            stated = os.fstat(file.fileno()).st_size
             data = b"" if stated > limit else file.read(-1 if stated else limit + 1)
     except OSError as cause:
         raise error(f"{path} cannot be read: {cause.strerror}.") from None

@@ -42,8 +42,5 @@ def pytest_configure(config: pytest.Config) -> None:
         from pytest_quantcheck.plugin.run import Run
 
         config.pluginmanager.register(Run(config), "quantcheck-run")
-        return
-    # Without the switch these would do nothing, and a CI job would pass with nothing checked.
-    for name in ("update", "json", "markdown", "html", "recall-csv"):
-        if config.getoption(f"--quantcheck-{name}"):
-            raise pytest.UsageError(f"--quantcheck-{name} needs --quantcheck as well.")
+    elif config.getoption("quantcheck_update"):  # Or it would seem to have recorded something.
+        raise pytest.UsageError("--quantcheck-update needs --quantcheck as well.")

@@ -22,7 +22,6 @@ from pytest_quantcheck.engine.header import Header
 from pytest_quantcheck.inputs.chunks import PACKED, Chunk, pack, scored_tokens, unpack
 from pytest_quantcheck.measurements.integrity.tensor_summary import TensorSummary
 from pytest_quantcheck.measurements.integrity.tokenizer import Vocabulary
-from pytest_quantcheck.storage.cache import ALGORITHMS
 from pytest_quantcheck.storage.reference import block_keys, in_blocks
 from pytest_quantcheck.storage.segments import (
     FORMAT,
@@ -116,7 +115,6 @@ def write_export(
             raise StorageError(f"{path} needs {size(needed)}, where {size(free)} is free.")
         with h5py.File(partial, "w", libver=HDF5_VERSION, locking=False) as file:
             file.attrs["kind"] = np.bytes_(_KIND)
-            file.attrs["algorithms"] = ALGORITHMS
             file.attrs.update({key: np.bytes_(text.encode()) for key, text in texts.items()})
             for name, part in parts.items():
                 file.create_dataset(name, data=part).attrs["crc32"] = checksum(name, part)
@@ -152,11 +150,10 @@ def read_export(path: Path) -> Export:
 def _require_our_format(path: Path, attributes: Mapping[str, Any]) -> None:
     if attributes.get("kind") != _KIND:
         raise ModelError(f"{path} is an HDF5 file that `quantcheck reference` did not write.")
-    found, own = f"{attributes['format']}.{attributes['algorithms']}", f"{FORMAT}.{ALGORITHMS}"
-    if found != own:
+    if attributes["format"] != FORMAT:
         raise ModelError(
-            f"{path} has format {found}, and this release reads format {own}. "
-            "Use the same release of pytest-quantcheck on both machines."
+            f"{path} has format {attributes['format']}, and this release reads format {FORMAT}. "
+            "Upgrade pytest-quantcheck."
         )
 
 

@@ -152,8 +152,7 @@ class Comparison(Measurement):
         results = runtime.cache.segments(
             "comparison", reference.key, quant.key, model=quant.source.label
         )
-        quant.require_decoder()
-        Integrity(quant).require_same_vocabulary()
+        self._require_comparable()
 
         def fill(missing: set[str]) -> None:
             task = data.task.only(list({c.key: c for c in chunks if c.key in missing}.values()))

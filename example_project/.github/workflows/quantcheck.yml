@@ -1,0 +1,57 @@
+name: Quants
+
+on: [push, pull_request]
+
+permissions:
+  contents: read
+
+env:
+  # Runners differ in their CPUs, and a cached native build would crash on an older one.
+  CMAKE_ARGS: -DGGML_NATIVE=OFF -DLLAVA_BUILD=OFF
+  LLAMA_CPP_PYTHON: 0.3.38
+  QUANTCHECK_CACHE: .quantcheck
+
+jobs:
+  quantcheck:
+    runs-on: ubuntu-latest
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+
+      - name: Restore the llama.cpp build
+        id: build
+        uses: actions/cache@v4
+        with:
+          path: wheels
+          key: llama-cpp-${{ runner.os }}-${{ runner.arch }}-${{ env.LLAMA_CPP_PYTHON }}-${{ env.CMAKE_ARGS }}
+      - name: Build llama.cpp
+        if: steps.build.outputs.cache-hit != 'true'
+        run: pip wheel --no-deps --wheel-dir wheels "llama-cpp-python==$LLAMA_CPP_PYTHON"
+      - run: pip install wheels/*.whl -r requirements.txt
+
+      # Entries go by their content, so the newest cache is always safe to start from.
+      - name: Restore the reference and the results
+        uses: actions/cache/restore@v4
+        with:
+          path: ${{ env.QUANTCHECK_CACHE }}
+          key: quantcheck-${{ github.run_id }}-${{ github.run_attempt }}
+          restore-keys: quantcheck-
+
+      - run: python download_model.py
+      - run: >-
+          pytest --quantcheck --junitxml=reports/junit.xml
+          --quantcheck-json=reports/quants.json --quantcheck-html=reports/quants.html
+
+      - name: Save the cache, even if a quant failed
+        if: ${{ !cancelled() }}
+        uses: actions/cache/save@v4
+        with:
+          path: ${{ env.QUANTCHECK_CACHE }}
+          key: quantcheck-${{ github.run_id }}-${{ github.run_attempt }}
+      - uses: actions/upload-artifact@v4
+        if: ${{ !cancelled() }}
+        with:
+          name: reports
+          path: reports

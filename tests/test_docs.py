@@ -1,0 +1,81 @@
+"""The docs' examples run, their links lead somewhere, and they leave no name out."""
+
+import re
+import shlex
+import tomllib
+from pathlib import Path
+
+import pytest
+
+import pytest_quantcheck
+from pytest_quantcheck.cli import make_parser
+from pytest_quantcheck.common.metrics import METRICS, metric
+from pytest_quantcheck.common.record import Report
+from pytest_quantcheck.common.validation import validate
+from pytest_quantcheck.engine.options import EngineOptions
+from pytest_quantcheck.inputs.settings import LatencySettings, NamedQuant, Settings
+
+ROOT = Path(__file__).parents[1]
+PAGES = {page: page.read_text("utf-8") for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
+ALL_TEXT = "\n".join(PAGES.values())
+
+
+def blocks(*languages):
+    return [
+        pytest.param(code, id=f"{page.stem}-{number}")
+        for page, text in sorted(PAGES.items())
+        for number, (language, code) in enumerate(re.findall(r"```(\w+)\n(.*?)```", text, re.S))
+        if language in languages
+    ]
+
+
+@pytest.mark.parametrize("code", blocks("toml"))
+def test_settings_are_valid(code):
+    assert validate(Settings, tomllib.loads(code), "the docs").model_fields_set
+
+
+def test_python_examples_pass(repo):
+    repo.settings('chunks = 4\nquants = "*.gguf"\nquant.Q4_K_M.type = "Q4_K_M"')
+    files = [repo.write(f"test_{b.id.replace('-', '_')}.py", b.values[0]) for b in blocks("python")]
+
+    outcomes = repo.run(*files).expect(0).result.parseoutcomes()
+
+    assert outcomes == {"passed": outcomes["passed"]}
+    assert outcomes["passed"] >= sum(b.values[0].count("def test_") for b in blocks("python"))
+
+
+@pytest.mark.parametrize("code", blocks("sh", "console"))
+def test_commands_parse(code, pytester):
+    for command in re.findall(r"^(?:\$ )?((?:quantcheck|pytest) .*)", code, re.M):
+        program, *arguments = shlex.split(command, comments=True)
+        if program == "quantcheck":
+            assert make_parser().parse_args(arguments).run
+        else:
+            assert pytester.parseconfig(*arguments).getoption("quantcheck")
+
+
+def test_the_sample_report_is_a_report():
+    (code,) = re.findall(r"```json\n(.*?)```", PAGES[ROOT / "docs/formats.md"], re.S)
+
+    assert Report.model_validate_json(code).quants[0].outcome == "passed"
+
+
+def test_links_lead_somewhere():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", PAGES[page], re.M)
+        return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+    for page, text in PAGES.items():
+        for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
+            target = (page.parent / path).resolve() if path else page
+            assert target.exists(), (page, path)
+            assert not anchor or anchor in anchors(target), (page, path, anchor)
+
+
+def test_every_setting_metric_and_public_name_is_documented():
+    tables = (Settings, EngineOptions, NamedQuant, LatencySettings)
+    names = [key for table in tables for key in table.model_fields]
+    names += [name for name in METRICS if metric(name).percentile is None]
+    names += pytest_quantcheck.__all__
+
+    assert [name for name in names if not re.search(rf"`{name}\b", ALL_TEXT)] == []
