@@ -201,7 +201,7 @@ def test_smollm2_matches_its_checkpoint(empty_repo, smollm2):
     ],
 )
 def test_a_damaged_checkpoint_is_refused(empty_repo, monkeypatch, name, damage, phrase):
-    monkeypatch.setattr("pytest_quantcheck.project.checkpoint_source.version", str)
+    monkeypatch.setattr("pytest_quantcheck.project.sources.checkpoint.version", str)
     path = write_checkpoint(empty_repo.path / "original") / name
     path.write_bytes(damage(path.read_bytes()))
     with (
@@ -215,7 +215,7 @@ def test_a_missing_extra_says_what_to_install(repo, monkeypatch):
     def absent(name):
         raise PackageNotFoundError(name)
 
-    monkeypatch.setattr("pytest_quantcheck.project.checkpoint_source.version", absent)
+    monkeypatch.setattr("pytest_quantcheck.project.sources.checkpoint.version", absent)
     write_checkpoint(repo.path / "original")
     repo.run("--quantcheck-baseline=original").expect(1, "pytest-quantcheck[checkpoint]")
     repo.run("--quantcheck-quant=original").expect(4, "must be a checkpoint too")

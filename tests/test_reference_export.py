@@ -9,7 +9,7 @@ import tiny_models
 from model_repo import TEXT
 
 from pytest_quantcheck import Comparison, Project, QuantcheckError
-from pytest_quantcheck.project.export_file import read_export
+from pytest_quantcheck.project.stand_ins.export_file import read_export
 
 
 def export(repo, *flags):

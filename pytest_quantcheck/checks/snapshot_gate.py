@@ -8,7 +8,7 @@ from pytest_quantcheck.common.metrics import metric
 from pytest_quantcheck.measurements.integrity.metadata import chat_template_hash
 from pytest_quantcheck.measurements.integrity.tokenizer import tokenizer_hash
 from pytest_quantcheck.project.project import Project
-from pytest_quantcheck.project.source import Source
+from pytest_quantcheck.project.sources.local import Source
 from pytest_quantcheck.results.measurement import Measurement
 from pytest_quantcheck.storage.snapshot import BaselineEntry, Snapshot, entry_name, short_hash
 

@@ -10,7 +10,7 @@ from pytest_quantcheck.inputs.model_file import first_shard
 from pytest_quantcheck.project.discovery import type_of
 from pytest_quantcheck.project.project import Project
 from pytest_quantcheck.project.quant import Quant
-from pytest_quantcheck.project.source import Source
+from pytest_quantcheck.project.sources.local import Source
 from pytest_quantcheck.results.comparison import Comparison
 from pytest_quantcheck.results.contrast import Contrast
 

@@ -14,9 +14,9 @@ from pytest_quantcheck.cli.options import (
 )
 from pytest_quantcheck.common.text import counted, size
 from pytest_quantcheck.project.discovery import Finder, sidecar
-from pytest_quantcheck.project.export_file import Manifest
 from pytest_quantcheck.project.exporting import export_reference, import_reference
 from pytest_quantcheck.project.project import Project
+from pytest_quantcheck.project.stand_ins.export_file import Manifest
 
 
 def register(commands: Commands) -> None:

@@ -12,7 +12,7 @@ from pytest_quantcheck.inputs.settings import Settings
 from pytest_quantcheck.measurements.chunking import tokenize_corpus
 from pytest_quantcheck.measurements.scoring import Task, build_reference
 from pytest_quantcheck.project.model import Model
-from pytest_quantcheck.project.source import Source
+from pytest_quantcheck.project.sources.local import Source
 from pytest_quantcheck.storage.reference import Reference
 from pytest_quantcheck.storage.sketch import SKETCH, dense_dtype
 

@@ -15,10 +15,10 @@ from pytest_quantcheck.inputs.hub import HubPath, Listing
 from pytest_quantcheck.inputs.locations import Location, relative
 from pytest_quantcheck.inputs.model_file import file_type, first_shard, shard_paths, sidecar_kind
 from pytest_quantcheck.inputs.naming import model_name, type_in
-from pytest_quantcheck.project.checkpoint_source import HubCheckpoint, LocalCheckpoint
-from pytest_quantcheck.project.hub_source import HubSource, list_repo
 from pytest_quantcheck.project.runtime import Runtime
-from pytest_quantcheck.project.source import Source
+from pytest_quantcheck.project.sources.checkpoint import HubCheckpoint, LocalCheckpoint
+from pytest_quantcheck.project.sources.hub import HubSource, list_repo
+from pytest_quantcheck.project.sources.local import Source
 from pytest_quantcheck.storage.upkeep import MARK
 
 BASELINE_TYPES = ("F32", "BF16", "F16")

@@ -17,7 +17,9 @@ from pytest_quantcheck.measurements.scoring import compare_with_reference
 from pytest_quantcheck.project.baseline import Baseline
 from pytest_quantcheck.project.calibration import CalibrationData
 from pytest_quantcheck.project.discovery import type_of
-from pytest_quantcheck.project.export_file import (
+from pytest_quantcheck.project.project import Project
+from pytest_quantcheck.project.runtime import repairing
+from pytest_quantcheck.project.stand_ins.export_file import (
     HeldCorpus,
     Manifest,
     Origin,
@@ -25,8 +27,6 @@ from pytest_quantcheck.project.export_file import (
     holds_export,
     write_export,
 )
-from pytest_quantcheck.project.project import Project
-from pytest_quantcheck.project.runtime import repairing
 from pytest_quantcheck.storage.kld_file import KldFile
 from pytest_quantcheck.storage.reference import Reference, block_keys
 

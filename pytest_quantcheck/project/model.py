@@ -18,7 +18,7 @@ from pytest_quantcheck.measurements import inference
 from pytest_quantcheck.measurements.embeddings import is_causal, pooling_of
 from pytest_quantcheck.measurements.mapping import Job, map_inputs
 from pytest_quantcheck.measurements.scoring import Runnable
-from pytest_quantcheck.project.source import Source
+from pytest_quantcheck.project.sources.local import Source
 
 T = TypeVar("T")
 

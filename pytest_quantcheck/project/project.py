@@ -15,8 +15,6 @@ from pytest_quantcheck.inputs.settings import Settings
 from pytest_quantcheck.inputs.settings_file import Configuration, configure
 from pytest_quantcheck.project.baseline import Baseline
 from pytest_quantcheck.project.calibration import CalibrationData
-from pytest_quantcheck.project.checkpoint import CheckpointBaseline, CheckpointQuant
-from pytest_quantcheck.project.checkpoint_source import CheckpointSource
 from pytest_quantcheck.project.discovery import (
     BASELINE_TYPES,
     Finder,
@@ -24,11 +22,13 @@ from pytest_quantcheck.project.discovery import (
     sidecar,
     type_of,
 )
-from pytest_quantcheck.project.exported import ExportedBaseline, is_export
 from pytest_quantcheck.project.quant import Quant
-from pytest_quantcheck.project.recipe_source import RecipeSource
 from pytest_quantcheck.project.runtime import Runtime
-from pytest_quantcheck.project.source import Source
+from pytest_quantcheck.project.sources.checkpoint import CheckpointSource
+from pytest_quantcheck.project.sources.local import Source
+from pytest_quantcheck.project.sources.recipe import RecipeSource
+from pytest_quantcheck.project.stand_ins.checkpoint import CheckpointBaseline, CheckpointQuant
+from pytest_quantcheck.project.stand_ins.exported import ExportedBaseline, is_export
 
 
 class Project:

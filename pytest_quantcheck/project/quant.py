@@ -6,7 +6,7 @@ from pytest_quantcheck.inputs.naming import matches
 from pytest_quantcheck.inputs.settings import Settings
 from pytest_quantcheck.project.baseline import Baseline
 from pytest_quantcheck.project.model import Model
-from pytest_quantcheck.project.source import Source
+from pytest_quantcheck.project.sources.local import Source
 
 
 class Quant(Model):
@@ -35,6 +35,6 @@ class Quant(Model):
         corpus_only = {"corpus", "chunks", "chunk_tokens"}
         if all(value == getattr(self.settings, k) for k, value in settings if k not in corpus_only):
             return self
-        variant = Quant(self.name, self.type, self.source, self.baseline, settings)
+        variant = type(self)(self.name, self.type, self.source, self.baseline, settings)
         variant.configured, variant.neighbours = False, self.neighbours
         return variant

@@ -5,11 +5,11 @@ from contextlib import suppress
 
 from pytest_quantcheck.common.errors import QuantcheckError
 from pytest_quantcheck.common.record import QuantRecord
-from pytest_quantcheck.project.checkpoint import CheckpointBaseline
-from pytest_quantcheck.project.export_file import Manifest
-from pytest_quantcheck.project.exported import CarriedCorpus, ExportedBaseline
 from pytest_quantcheck.project.project import Project
 from pytest_quantcheck.project.quant import Quant
+from pytest_quantcheck.project.stand_ins.checkpoint import CheckpointBaseline
+from pytest_quantcheck.project.stand_ins.export_file import Manifest
+from pytest_quantcheck.project.stand_ins.exported import CarriedCorpus, ExportedBaseline
 
 _ROUNDING = 1e-6  # A model is closer than this to its own reference.
 _NOISE_MARGIN = 2  # One other choice of kernels only samples the noise.

@@ -14,7 +14,7 @@ from pytest_quantcheck.measurements.integrity.finding import Finding
 from pytest_quantcheck.measurements.integrity.metadata import ARCHITECTURE, compare_metadata
 from pytest_quantcheck.measurements.integrity.tensors import compare_tensors, tensor_errors
 from pytest_quantcheck.project.quant import Quant
-from pytest_quantcheck.project.source import Source
+from pytest_quantcheck.project.sources.local import Source
 
 _MOST_CORPUS_LINES = 20_000
 

@@ -23,6 +23,7 @@ from pytest_quantcheck.inputs.model_file import ModelFile
 _PER_TOKEN = ("token_embd.weight", "output.weight", "output.bias")
 _FOLD = 128
 _BANDS, _SMALLEST_PART = 8, 4096
+_WORTH_THREADS = 1 << 20  # Weights in a mean tensor.
 _SHORTEST_ROW = 32  # Below this, a healthy quant may round a whole row to zero.
 _FAINT = 5e-4  # Weights this small may underflow a block's 16-bit scale.
 _PERIOD = 65_521  # A prime, so that the factors line up with no tensor's rows.
@@ -67,7 +68,9 @@ def summarize_tensors(file: ModelFile, header: Header, threads: int) -> dict[str
         with file.shards[tensor.shard].open("rb") as stream, np.errstate(all="ignore"):
             return _summarize(stream, tensor, unpadded_shape(tensor, header))
 
-    with ThreadPoolExecutor(threads) as pool:
+    # On small tensors, threads spend more time handing over the interpreter than they save.
+    large = sum(tensor.weights for tensor in header.tensors) > _WORTH_THREADS * len(header.tensors)
+    with ThreadPoolExecutor(threads if large else 1) as pool:
         tensors = progress.track(header.tensors, lambda tensor: tensor.size)
         summaries = pool.map(summarize, header.tensors)
         by_name = {tensor.name: summary for tensor, summary in zip(tensors, summaries, strict=True)}

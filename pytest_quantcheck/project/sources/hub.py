@@ -10,7 +10,7 @@ from pytest_quantcheck.inputs import hub
 from pytest_quantcheck.inputs.hub import HubFile, HubPath, Listing
 from pytest_quantcheck.inputs.model_file import ModelFile
 from pytest_quantcheck.project.runtime import Runtime
-from pytest_quantcheck.project.source import Source
+from pytest_quantcheck.project.sources.local import Source
 from pytest_quantcheck.storage.upkeep import TEMPORARY
 
 

@@ -14,9 +14,9 @@ from pytest_quantcheck.inputs.model_file import ModelFile
 from pytest_quantcheck.measurements import checkpoint
 from pytest_quantcheck.measurements.integrity.tensors import Weights
 from pytest_quantcheck.measurements.integrity.tokenizer import Vocabulary
-from pytest_quantcheck.project.hub_source import HubSource
 from pytest_quantcheck.project.runtime import Runtime
-from pytest_quantcheck.project.source import Source
+from pytest_quantcheck.project.sources.hub import HubSource
+from pytest_quantcheck.project.sources.local import Source
 
 T = TypeVar("T")
 

@@ -18,8 +18,8 @@ from pytest_quantcheck.inputs.recipe import Recipe
 from pytest_quantcheck.measurements.integrity.finding import Finding
 from pytest_quantcheck.measurements.overlap import SeenText
 from pytest_quantcheck.measurements.quantizing import imatrix_datasets, make_quant
-from pytest_quantcheck.project.imatrix_program import compute_imatrix
-from pytest_quantcheck.project.source import Source
+from pytest_quantcheck.project.sources.imatrix_program import compute_imatrix
+from pytest_quantcheck.project.sources.local import Source
 
 OVERLAP = "imatrix_overlap"
 _CHANCE_OVERLAP = 0.05  # Stock phrases and boilerplate recur in any two texts of a kind.

@@ -20,14 +20,14 @@ from pytest_quantcheck.measurements.integrity.tensors import Weights
 from pytest_quantcheck.measurements.integrity.tokenizer import Vocabulary
 from pytest_quantcheck.measurements.scoring import Runnable, Task
 from pytest_quantcheck.project.baseline import Baseline
-from pytest_quantcheck.project.export_file import (
+from pytest_quantcheck.project.sources.local import Source
+from pytest_quantcheck.project.stand_ins.export_file import (
     SIGNATURE,
     Export,
     HeldCorpus,
     Manifest,
     read_export,
 )
-from pytest_quantcheck.project.source import Source
 from pytest_quantcheck.storage.reference import ExportedSegments, Reference
 
 

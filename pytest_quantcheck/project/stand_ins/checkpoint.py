@@ -12,17 +12,16 @@ from pytest_quantcheck.common.files import digest
 from pytest_quantcheck.engine.header import Header
 from pytest_quantcheck.inputs.corpus import Corpus
 from pytest_quantcheck.inputs.model_file import ModelFile
-from pytest_quantcheck.inputs.settings import Settings
 from pytest_quantcheck.measurements import checkpoint
 from pytest_quantcheck.measurements.integrity.metadata import TEMPLATE_PREFIX
 from pytest_quantcheck.measurements.integrity.tensors import Weights
 from pytest_quantcheck.measurements.integrity.tokenizer import TOKENS, Vocabulary
 from pytest_quantcheck.measurements.scoring import Runnable
 from pytest_quantcheck.project.baseline import Baseline
-from pytest_quantcheck.project.checkpoint_source import CheckpointSource
 from pytest_quantcheck.project.model import Model
 from pytest_quantcheck.project.quant import Quant
-from pytest_quantcheck.project.source import Source
+from pytest_quantcheck.project.sources.checkpoint import CheckpointSource
+from pytest_quantcheck.project.sources.local import Source
 
 _ADDS_BOS, _EOS = "tokenizer.ggml.add_bos_token", "tokenizer.ggml.eos_token_id"
 _SPACE_MARK = "▁".encode().decode("latin-1")
@@ -45,13 +44,7 @@ class _Checkpoint(Model):
 
 
 class CheckpointQuant(_Checkpoint, Quant):
-    def under(self, settings: Settings) -> Quant:
-        variant = super().under(settings)
-        if variant is self:
-            return self
-        own = copy.copy(self)
-        vars(own).update(vars(variant))
-        return own
+    """A checkpoint under test, against another."""
 
 
 class CheckpointBaseline(_Checkpoint, Baseline):

@@ -14,7 +14,7 @@ from pytest_quantcheck.inputs.corpus import Corpus
 from pytest_quantcheck.isolation import machine
 from pytest_quantcheck.isolation.meter import Meter
 from pytest_quantcheck.measurements.quantizing import IMATRIX_CHUNK_TOKENS, imatrix_input
-from pytest_quantcheck.project.source import Source
+from pytest_quantcheck.project.sources.local import Source
 
 PROGRAM = "llama-imatrix"
 

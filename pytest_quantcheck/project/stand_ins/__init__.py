@@ -1,0 +1,1 @@
+"""Baselines that are not GGUF models: exported references and checkpoints."""
