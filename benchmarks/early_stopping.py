@@ -17,7 +17,7 @@ from pytest_quantcheck import Comparison, Project
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from simulation import damaged, replay
 
-MARGINS = (0.02, 0.1, 0.25, -0.02, -0.25)
+MARGINS = (0.25, 0.1, 0.02, -0.02, -0.25)
 CORPUS_CHUNKS = 600
 
 
@@ -33,8 +33,8 @@ def main() -> None:
     parser.add_argument("models")
     parser.add_argument("quant")
     parser.add_argument("texts", nargs="+", type=lambda path: Path(path).absolute())
-    parser.add_argument("--chunks", type=int, default=64, help="recorded from each text")
-    parser.add_argument("--orders", type=int, default=1000)
+    parser.add_argument("--chunks", type=int, default=48, help="recorded from each text")
+    parser.add_argument("--orders", type=int, default=2000)
     arguments = parser.parse_args()
     rng, (first, *others) = np.random.default_rng(0), recorded(arguments)
 

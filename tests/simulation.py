@@ -4,7 +4,7 @@ import numpy as np
 
 from pytest_quantcheck.common.metrics import metric
 from pytest_quantcheck.measurements import early_stopping
-from pytest_quantcheck.measurements.divergence import SCORES
+from pytest_quantcheck.measurements.divergence import SCORES, joined
 from pytest_quantcheck.measurements.statistics import Estimator
 
 
@@ -46,7 +46,7 @@ def replay(rng, chunks, name, margin, orders):
             if early_stopping.decide(order[:size], len(chunks), tokens, {name: limit}, 0.99)
         )
         sample = next(decisive, order)
-        found = Estimator(np.concatenate(sample))(wanted).value
+        found = value if sample is order else Estimator(joined(sample))(wanted).value
         wrong += wanted.allows(found, limit) != wanted.allows(value, limit)
         used += len(sample)
     return wrong / orders, used / orders

@@ -204,7 +204,7 @@ def test_a_bad_file_gets_its_name_and_line(read, name, content, message):
     ("script", "message"),
     [
         ("rows = 1", "has no function 'rows'"),
-        ("def rows(): pass", "must return or yield texts or records, not None"),
+        ("def rows(): pass", "must return or yield texts or records, not null"),
         ("def rows(): return {'text': ['a']}", "must return or yield texts or records"),
         ("def rows(): yield 1 / 0", "s.py:rows failed: ZeroDivisionError"),
         ("def rows(): return ['a', 2]", "s.py:rows, record 2"),

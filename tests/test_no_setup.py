@@ -113,3 +113,27 @@ def test_init_writes_settings_that_work_and_never_replaces_them(repo):
     assert repo.run().expect(0).outcomes == {"Q4_0": "passed", "Q8_0": "passed"}
     repo.command("init").expect(4, "left as it is")
     assert (repo.path / "quantcheck.toml").read_text() == written
+
+
+def test_after_init_a_new_quant_in_a_subfolder_is_checked(repo):
+    repo.command("init").expect(0)
+    repo.add("Q5_0", name="Q5_0/tiny-Q5_0.GGUF")
+
+    assert "Q5_0" in repo.run().expect(0).outcomes
+
+
+def test_a_garbage_baseline_fails_a_run_of_one_quant(empty_repo):
+    garbage = tiny_models.llama()
+    garbage.tensors["output.weight"] = garbage.tensors["output.weight"][::-1]
+    for quant_type in ("F32", "Q8_0"):
+        empty_repo.add(quant_type, garbage)
+
+    empty_repo.run("-k", "Q8_0").expect(1, "it is garbage")
+
+
+def test_a_few_unlucky_tokens_do_not_call_a_quant_broken(repo):
+    repo.write("few.jsonl", '{"text": "Rain?"}\n{"text": "No."}\n')
+
+    checks = repo.run("--quantcheck-corpus=few.jsonl").expect(0).quant("Q8_0")["checks"]
+
+    assert next(check["limit"] for check in checks if check["metric"] == "top1") < 0.5

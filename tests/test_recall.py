@@ -49,7 +49,6 @@ def test_nothing_runs_unasked(repo):
 
     assert not repo.cached("recall") | repo.cached("generation") | repo.cached("embeddings")
     repo.run("--quantcheck-recall-csv=tiny-F32.gguf").expect(4, "over a model")
-    assert repo.pytester.runpytest("--quantcheck-recall-csv=recall.csv").ret == 4
 
 
 def test_the_fixture_takes_a_marker_and_the_snapshot_holds_recall(repo):

@@ -123,6 +123,8 @@ def test_the_baseline_inherits_only_threads_and_gpu_layers(repo):
         ("[quant.a]\ntype = 'Q8_0'\nfile = 'a.gguf'", "either `file`, or a recipe"),
         ("quants = 'nowhere/*.gguf'", "no GGUF file matches"),
         ("corpus = 'absent.txt'", "absent.txt"),
+        ("[limits.'*']\nkld = 1", "Did you mean 'kld_mean'?"),
+        ("chunks = 2\n[tool.quantcheck]\nearly_stop = true", "`chunks` outside it"),
         ("baseline = ", "not valid TOML"),
     ],
 )
@@ -149,9 +151,10 @@ def test_bad_settings_are_a_usage_error(repo, text, message):
     repo.run().expect(4, message)
 
 
-@pytest.mark.parametrize("target", ["tiny-Q8_0.gguf", "quantcheck.toml", "text.txt"])
+@pytest.mark.parametrize("target", ["tiny-Q8_0.gguf", "quantcheck.toml", "text.txt", "README.md"])
 def test_a_report_never_replaces_an_input(repo, target):
     repo.write("text.txt", TEXT[:4000])
+    repo.write("README.md", "# A model card")
     repo.settings('corpus = "text.txt"')
     before = (repo.path / target).read_bytes()
 
@@ -177,3 +180,38 @@ def test_a_missing_quant_is_an_error_and_the_others_go_on(repo):
 
     assert run.outcomes == {"Q5_0": "error", "Q8_0": "passed"}
     run.result.assert_outcomes(passed=3, errors=2)
+
+
+def test_a_job_that_holds_one_file_keeps_the_limits_of_the_others(repo):
+    repo.settings('quants = "*.gguf"\n[limits.Q5_K_M]\nkld_mean = 0.1')
+
+    repo.run("--quantcheck-quant=tiny-Q8_0.gguf").expect(0)
+    repo.run().expect(4, "matches no quant")
+
+
+def test_a_misnamed_table_in_pyproject_is_not_ignored(repo):
+    repo.write("pyproject.toml", "[tool.pytest-quantcheck]\nchunks = 2")
+
+    repo.run().expect(4, "to [tool.quantcheck]")
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        '{"messages": [{"speaker": "user", "content": "SECRET"}]}',
+        '{"messages": [{"role": "assistant", "text": "SECRET"}]}',
+        '{"messages": [{"role": "assistant", "content": ["SECRET", {"image_url": "SECRET"}]}]}',
+        '{"messages": [{"role": "assistant", "tool_calls": [{"arguments": "SECRET"}]}]}',
+        '{"text": {"body": "SECRET"}}',
+    ],
+)
+def test_a_bad_record_is_named_and_never_quoted(repo, record):
+    repo.write("private.jsonl", record)
+
+    with (
+        Project.open(repo.path, corpus="private.jsonl") as project,
+        pytest.raises(QuantcheckError, match=r"private.jsonl, line 1") as error,
+    ):
+        _ = project.corpora["private"].text
+
+    assert "SECRET" not in str(error.value)

@@ -28,17 +28,18 @@ class BuiltinCheck:
     timed: Latency | None = None
 
 
-@dataclass(frozen=True)
+@dataclass
 class Plan:
     project: Project
     snapshot: Snapshot | None
     updating: bool
+    checks_baseline: bool = True  # False once -k or --lf has left that test out.
 
     def __iter__(self) -> Iterator[BuiltinCheck]:
         project = self.project
         yield BuiltinCheck("baseline", partial(assert_baseline_is_sound, project))
         if self.snapshot and not self.updating:
-            yield BuiltinCheck("snapshot", partial(assert_same_repo, project, self.snapshot))
+            yield BuiltinCheck("inventory", partial(assert_same_repo, project, self.snapshot))
         for quant in project.quants.values():
             yield BuiltinCheck("integrity", partial(self._assert_integrity, quant), quant)
             yield from self._measurement_checks(quant)
@@ -51,7 +52,7 @@ class Plan:
             name = KINDS[kind].check
             for measurement in measurements_of(kind, quant, self.project.corpora):
                 if kind in checked:
-                    run = partial(_assert_limits, measurement, kind)
+                    run = partial(self._against_limits, measurement, kind)
                     timed = measurement if isinstance(measurement, Latency) else None
                     yield BuiltinCheck(name, run, quant, measurement.corpus, timed)
                 if kind in held:
@@ -68,6 +69,11 @@ class Plan:
 
     def _assert_integrity(self, quant: Quant) -> None:
         assert_integrity(quant, [data.corpus for data in self.project.corpora.values()])
+
+    def _against_limits(self, measurement: Measurement, kind: str) -> None:
+        if measurement.corpus and not self.checks_baseline:
+            assert_baseline_is_sound(self.project)  # Agreeing with a broken one proves nothing.
+        _assert_limits(measurement, kind)
 
     def _against_snapshot(self, measurement: Measurement, kind: str, names: Sequence[str]) -> None:
         assert self.snapshot

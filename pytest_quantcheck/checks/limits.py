@@ -1,5 +1,6 @@
 """The limits that hold for a quant: the defaults of its family, under the settings' own."""
 
+import math
 from contextlib import suppress
 
 from pytest_quantcheck.checks.drift import held_metrics
@@ -29,6 +30,7 @@ _FAMILIES = {
     2: (2.00, 0.35),
     1: (4.50, 0.20),
 }
+_FEW_TOKENS = 250
 # Likewise for embedding models: floors on the mean cosine, the lowest, and the neighbor overlap.
 _EMBEDDING_FAMILIES = {
     8: (0.99, 0.90, 0.75),
@@ -45,10 +47,15 @@ def _family(bits: float) -> int:
     return max((family for family in _FAMILIES if family <= bits), default=1)
 
 
-def default_quality(bits: float, *, builtin_text: bool) -> dict[str, float]:
+def default_quality(
+    bits: float, *, builtin_text: bool, tokens: float = math.inf
+) -> dict[str, float]:
     kld, top1 = _FAMILIES[_family(bits)]
     if not builtin_text:  # Chats, long documents and rare languages read far higher.
         kld, top1 = round(1.25 * kld + 0.3, 2), round(top1 - 0.1, 2)
+    if tokens < _FEW_TOKENS:  # One or two unlucky tokens must not call a quant broken.
+        kld *= 1 + 5 / math.sqrt(tokens)
+        top1 = max(top1 - 3 * math.sqrt(top1 * (1 - top1) / tokens), 0)
     return {"kld_mean": kld, "top1": top1}
 
 
@@ -72,7 +79,9 @@ def written_limits(quant: Quant, kind: str) -> dict[str, float | None]:
 def default_limits(measurement: Measurement) -> dict[str, float]:
     if isinstance(measurement, Comparison):
         builtin_text = measurement.data.corpus.is_builtin
-        return default_quality(expected_bits(measurement.quant), builtin_text=builtin_text)
+        return default_quality(
+            expected_bits(measurement.quant), builtin_text=builtin_text, tokens=measurement.tokens
+        )
     if isinstance(measurement, Embeddings):
         mean, lowest, overlap = _EMBEDDING_FAMILIES[_family(expected_bits(measurement.quant))]
         cosines = {"cosine_mean": mean, "cosine_min": lowest}

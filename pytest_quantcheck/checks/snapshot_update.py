@@ -61,9 +61,19 @@ def update_snapshot(path: Path, report: Report, settings: SnapshotSettings) -> U
         if update.recorded and backend.baseline != baseline:
             backend.baseline = baseline
             update.changes.append(f"replaced: the baseline, now {short_hash(baseline.sha256)}")
+            if stale := _recorded_against_others(backend):
+                update.changes.append(
+                    f"stale, and failing until recorded again: {', '.join(stale)}"
+                )
         if update.changes:
             snapshot.save(path)
     return update
+
+
+def _recorded_against_others(backend: BackendEntry) -> list[str]:
+    current = short_hash(backend.baseline.sha256)
+    quants = backend.quants.items()
+    return [name for name, q in quants if any(c.baseline != current for c in q.corpora.values())]
 
 
 def _shows_damage(check: Check) -> bool:

@@ -3,6 +3,7 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from importlib.metadata import version
 
 from pytest_quantcheck.cli import cache, compare, corpus, init, reference, report, snapshot
 from pytest_quantcheck.common.errors import CheckFailed, QuantcheckError, SettingsError
@@ -15,6 +16,7 @@ def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="quantcheck", description="Tools around `pytest --quantcheck`, which runs the checks."
     )
+    parser.add_argument("--version", action="version", version=version("pytest-quantcheck"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for command in _COMMANDS:
         command.register(commands)

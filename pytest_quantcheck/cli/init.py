@@ -1,7 +1,6 @@
 """`quantcheck init`: commented settings for the models in this folder."""
 
 import argparse
-import glob
 import json
 from contextlib import closing
 from pathlib import Path, PurePosixPath
@@ -46,12 +45,7 @@ def run(arguments: argparse.Namespace) -> None:
     environment.filters["toml"] = lambda value: json.dumps(value, ensure_ascii=False)
     text = environment.get_template("quantcheck.toml.jinja").render(
         baseline=(arguments.baseline or baseline.label) if baseline else None,
-        globs=sorted({_glob_beside(PurePosixPath(label)) for label in quants}),
         example=next(filter(None, (short_name(PurePosixPath(q).name) for q in quants)), "Q4_K_M"),
     )
     write_text(folder / SETTINGS_FILE, text)
     say(f"Wrote {SETTINGS_FILE}. {advice}")
-
-
-def _glob_beside(model: PurePosixPath) -> str:
-    return str(PurePosixPath(glob.escape(str(model.parent)), f"*{model.suffix}"))

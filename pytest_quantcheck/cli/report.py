@@ -8,11 +8,10 @@ from pathlib import Path
 
 from pytest_quantcheck.cli.options import Commands, say
 from pytest_quantcheck.common.errors import CheckFailed, SettingsError
-from pytest_quantcheck.common.files import refuse_to_overwrite_model
 from pytest_quantcheck.common.metrics import metric
 from pytest_quantcheck.common.record import Report
 from pytest_quantcheck.reports.merge import merge, read_report
-from pytest_quantcheck.reports.outputs import RENDERERS, write_reports
+from pytest_quantcheck.reports.outputs import RENDERERS, require_writable, write_reports
 from pytest_quantcheck.reports.ranking import smallest_within
 from pytest_quantcheck.reports.terminal import terminal_lines, wrap
 
@@ -85,7 +84,7 @@ def _outputs(arguments: argparse.Namespace) -> dict[str, Path]:
     for form in RENDERERS:
         if given := getattr(arguments, form):
             outputs[form] = path = given.expanduser()
-            refuse_to_overwrite_model(path)
+            require_writable(path)
             if any(_is_same(path, other) for other in taken):
                 raise SettingsError(f"--{form}: {path} is an input, or another output.")
             taken.append(path)

@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable, Mapping
+from functools import partial
 
 import humanfriendly
 
@@ -19,10 +20,22 @@ def quoted(value: object, limit: int = 80) -> str:
     return shortened(repr(value), limit)
 
 
+def outline(value: object) -> str:
+    """What kind of thing a record holds, without its text, which may be private."""
+    if isinstance(value, Mapping):
+        return f"an object with the keys {quoted(list(value))}"
+    kinds = {str: "text", list: "a list", type(None): "null"}
+    if isinstance(value, str) and not value.strip():
+        return "blank text"
+    return kinds.get(type(value)) or f"a value of type {type(value).__name__}"
+
+
 def suggestion(wrong: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known name, or lists them all."""
     by_lowercase = {name.lower(): name for name in known}
-    if nearest := difflib.get_close_matches(wrong.lower(), by_lowercase, n=1):
+    completions = [name for name in by_lowercase if name.startswith(f"{wrong.lower()}_")]
+    close = partial(difflib.get_close_matches, wrong.lower(), by_lowercase, n=1)
+    if nearest := close(cutoff=0.8) or completions or close():
         return f"Did you mean {by_lowercase[nearest[0]]!r}?"
     return f"Choose from: {', '.join(by_lowercase.values())}."
 

@@ -5,12 +5,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from pytest_quantcheck.common.text import quoted
+from pytest_quantcheck.common.text import outline
 
 MAX_MESSAGES = 1_000  # A chat is rendered once for each of the assistant's turns.
 
 Message = dict[str, Any]
 
+_CONTENT_KEYS = ("content", "value", "tool_calls", "function_call")
 _ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "model": "assistant"}
 _ROLES |= {"bot": "assistant", "bing": "assistant", "bard": "assistant"}
 _ROLES |= {"observation": "tool", "function": "tool", "function_response": "tool"}
@@ -56,16 +57,16 @@ def parse_chat(turns: list[Any], system: object = None, tools: object = None) ->
     if system and isinstance(system, str) and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": system})
     if tools and not isinstance(tools, list):
-        raise ValueError(f"`tools` must be a list, not {quoted(tools)}")
+        raise ValueError(f"`tools` must be a list, not {outline(tools)}")
     return Chat(
         messages, list(map(_function, tools)) if isinstance(tools, list) and tools else None
     )
 
 
 def _message(turn: Any) -> Message:
-    if not is_message(turn):
+    if not is_message(turn) or turn.keys().isdisjoint(_CONTENT_KEYS):
         raise ValueError(
-            f"a message needs `role` and `content`, or `from` and `value`, unlike {quoted(turn)}"
+            f"a message needs `role` and `content`, or `from` and `value`, unlike {outline(turn)}"
         )
     message = {key: value for key, value in turn.items() if value is not None}
     role = str(message.pop("from", message.get("role"))).lower()
@@ -81,8 +82,9 @@ def _message(turn: Any) -> Message:
 def _content(content: object) -> str:
     parts = content if isinstance(content, list) else [content]
     texts: list[Any] = [part.get("text") if isinstance(part, dict) else part for part in parts]
-    if not all(isinstance(text, str) for text in texts):
-        raise ValueError(f"a message's content must be text, not {quoted(content)}")
+    for part, text in zip(parts, texts, strict=True):
+        if not isinstance(text, str):
+            raise ValueError(f"a message's content must be text, not {outline(part)}")
     return "".join(texts)
 
 
@@ -90,7 +92,7 @@ def _function(entry: Any) -> dict[str, Any]:
     """A tool, or a call of one, in its envelope."""
     whole = entry if isinstance(entry, dict) and "function" in entry else {"function": entry}
     if not isinstance(whole["function"], dict) or "name" not in whole["function"]:
-        raise ValueError(f"a tool or tool call needs a `name`, unlike {quoted(entry)}")
+        raise ValueError(f"a tool or tool call needs a `name`, unlike {outline(entry)}")
     return whole if whole.get("type") else {"type": "function"} | whole
 
 

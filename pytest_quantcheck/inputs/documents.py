@@ -13,7 +13,7 @@ from typing import Any
 
 from pytest_quantcheck.common.errors import CorpusError
 from pytest_quantcheck.common.files import decode, read_bytes
-from pytest_quantcheck.common.text import printable, quoted, size
+from pytest_quantcheck.common.text import outline, printable, quoted, size
 from pytest_quantcheck.inputs.chats import Chat, is_message, parse_chat
 
 MAX_CORPUS_BYTES = 256 << 20
@@ -95,12 +95,12 @@ class Reader:
         if self.split_by:
             label = _look_up(fields, self.split_by, "split_by")
             if not isinstance(label, str | int | float) or not (group := str(label).strip()):
-                raise ValueError(f"{self.split_by!r} must name a group, not {quoted(label)}")
+                raise ValueError(f"{self.split_by!r} must name a group, not {outline(label)}")
         if isinstance(value, str):
             value.encode()
             return Document(where, value, None, printable(group))
         if not isinstance(value, list):
-            raise ValueError(f"{name!r} must be text or a list of messages, not {quoted(value)}")
+            raise ValueError(f"{name!r} must be text or a list of messages, not {outline(value)}")
         chat = parse_chat(value, *map(fields.get, _BESIDE_A_CHAT))
         json.dumps([chat.messages, chat.tools], ensure_ascii=False).encode()
         return Document(where, chat.text, chat, printable(group))
@@ -228,7 +228,7 @@ def _call_hook(script: Path, function: str) -> Records:
         # Iterating over a dict or a data frame would give the names of its columns.
         if isinstance(records, str) or hasattr(records, "keys") or not hasattr(records, "__iter__"):
             raise CorpusError(
-                f"{hook} must return or yield texts or records, not {quoted(records)}."
+                f"{hook} must return or yield texts or records, not {outline(records)}."
             )
         for number, record in enumerate(records, 1):
             yield f"{hook}, record {number}", record

@@ -58,7 +58,10 @@ def configure(
 def _find(start: Path) -> Path | None:
     for folder in (start, *start.parents):
         own, shared = folder / SETTINGS_FILE, folder / "pyproject.toml"
-        in_shared = shared.is_file() and "quantcheck" in _tools(_parse(shared))
+        tools = _tools(_parse(shared)) if shared.is_file() else {}
+        in_shared = "quantcheck" in tools
+        if misnamed := tools.keys() & {"pytest-quantcheck", "pytest_quantcheck"}:
+            raise SettingsError(f"{shared}: rename [tool.{misnamed.pop()}] to [tool.quantcheck].")
         if own.exists() and in_shared:
             raise SettingsError(f"Both {own} and {shared} hold settings. Keep one.")
         if own.exists() or in_shared:
@@ -71,6 +74,11 @@ def _find(start: Path) -> Path | None:
 def _read(file: Path) -> object:
     document = _parse(file)
     if "quantcheck" in _tools(document):
+        if file.name == SETTINGS_FILE and (outside := sorted(document.keys() - {"tool"})):
+            raise SettingsError(
+                f"{file} has [tool.quantcheck], and `{outside[0]}` outside it. "
+                "This file needs no such table: put all settings at its top level."
+            )
         return _tools(document)["quantcheck"]
     if file.name == "pyproject.toml":
         raise SettingsError(f"{file} has no [tool.quantcheck] table.")

@@ -11,6 +11,7 @@ from pytest_quantcheck.common.text import printable
 _QUIET_SECONDS = 2
 _SECONDS_BETWEEN_LINES = 30
 _SAVE_CURSOR, _RESTORE_CURSOR, _CLEAR_BELOW = "\x1b7", "\x1b8", "\x1b[J"
+_MAKE_ROOM, _NEXT_LINE = "\x1bD\x1bM", "\x1bE"  # The line goes below pytest's dots.
 _WRAP_OFF, _WRAP_ON = "\x1b[?7l", "\x1b[?7h"
 
 
@@ -45,12 +46,14 @@ class Meter:
             self._share,
             1,
             now - self._started,
-            prefix=f"quantcheck: {self._doing}",
-            bar_format="{desc}: {percentage:.0f}%, {remaining} left" if self._share else "{desc}",
+            prefix=self._doing,
+            # The figures come first, since a terminal cuts the line's end off.
+            bar_format="quantcheck: "
+            + ("{percentage:.0f}%, {remaining} left. {desc}" if self._share else "{desc}"),
         )
         if self._display.moving:
-            start = _RESTORE_CURSOR + _CLEAR_BELOW if self._shown else _SAVE_CURSOR
-            self._write(f"{start}{_WRAP_OFF}{line}{_WRAP_ON}")
+            start = _RESTORE_CURSOR + _CLEAR_BELOW if self._shown else _MAKE_ROOM + _SAVE_CURSOR
+            self._write(f"{start}{_NEXT_LINE}{_WRAP_OFF}{line}{_WRAP_ON}")
         else:
             self._write(f"\n{line}\n" if not self._shown else f"{line}\n")
             self._next = now + _SECONDS_BETWEEN_LINES

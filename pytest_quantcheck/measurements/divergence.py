@@ -1,6 +1,6 @@
 """A block of a quant's logits against the same block of the reference, token by token."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -34,6 +34,11 @@ _ROW = np.dtype(
 )
 _STANDARD_ERRORS = 4
 _INTRUDER_FACTOR = 4
+
+
+def joined(chunks: Sequence[np.ndarray]) -> np.ndarray:
+    """Scores end to end, read-only. np.concatenate would copy them field by field."""
+    return np.frombuffer(b"".join(chunk.view(np.uint8).data for chunk in chunks), SCORES)
 
 
 def _in_one_thread(work: Callable[..., np.ndarray], *arrays: np.ndarray) -> np.ndarray:

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from pytest_quantcheck.common.metrics import Metric, metric
+from pytest_quantcheck.measurements.divergence import joined
 from pytest_quantcheck.measurements.statistics import (
     MEANS,
     Estimator,
@@ -17,7 +18,7 @@ from pytest_quantcheck.measurements.statistics import (
 FIRST_LOOK = 16
 FEWEST_TO_PASS = 48  # Damage to a tenth of the chunks escapes so many with a chance of 0.6%.
 _UNSEEN_CHUNKS = (2, 50)
-_FEWEST_IN_TAIL = 30  # Tokens beyond a percentile, for its interval to mean anything.
+_FEWEST_IN_TAIL = 30  # Tokens beyond a percentile, for their share to mean anything.
 
 
 def chunk_order(count: int) -> np.ndarray:
@@ -44,21 +45,25 @@ def decide(
 
     That is those which it fails, or all if it passes all, or else none.
     """
-    scores = np.concatenate(sample)
+    scores = joined(sample)
     units = np.repeat(np.arange(len(sample)), list(map(len, sample)))
     error = (1 - confidence) / len(looks(chunks))
-    estimator = Estimator(scores, _margins(units, len(sample) / chunks, error))
+
+    def surely(name: str, verdict: bool, error: float) -> bool:
+        margins = _margins(units, len(sample) / chunks, error)
+        return _verdicts_in_reach(scores, margins, metric(name), limits[name]) == {verdict}
+
     # A pass takes every limit, so it is wrong only if it errs on a limit that is truly exceeded.
     # A failure takes any one, so failures share the error.
-    doubter = Estimator(scores, _margins(units, len(sample) / chunks, error / len(limits)))
-    failed, passed = [], len(sample) >= FEWEST_TO_PASS
-    for name, limit in limits.items():
-        wanted = metric(name)
-        best = _ends(doubter, wanted, len(scores))[0]
-        if not wanted.allows(best, limit) or _certainly_fails(scores, tokens, wanted, limit):
-            failed.append(name)
-        passed = passed and wanted.allows(_ends(estimator, wanted, len(scores))[1], limit)
-    return failed or (list(limits) if passed else [])
+    if failed := [
+        name
+        for name, limit in limits.items()
+        if surely(name, False, error / len(limits))
+        or _certainly_fails(scores, tokens, metric(name), limit)
+    ]:
+        return failed
+    passed = len(sample) >= FEWEST_TO_PASS and all(surely(name, True, error) for name in limits)
+    return list(limits) if passed else []
 
 
 def _margins(units: np.ndarray, sampled_share: float, error: float) -> Margins:
@@ -81,12 +86,22 @@ def _unseen(extreme: float, spread: float) -> float:
     return float(extreme * np.clip((extreme / spread) ** 2 / 2, *_UNSEEN_CHUNKS))
 
 
-def _ends(estimator: Estimator, wanted: Metric, tokens: int) -> tuple[float, float]:
-    """The best and the worst that the whole corpus may read."""
-    interval = estimator(wanted).interval
-    beyond = tokens * (1 - (wanted.percentile or 0) / 100)
-    low, high = interval if interval and beyond >= _FEWEST_IN_TAIL else (0, math.inf)
-    return (high, low) if wanted.higher_is_better else (low, high)
+def _verdicts_in_reach(
+    scores: np.ndarray, margins: Margins, wanted: Metric, limit: float
+) -> set[bool]:
+    """Whether the whole corpus may be within the limit, or over it, or either."""
+    if wanted.percentile is None:
+        interval = Estimator(scores, margins)(wanted).interval
+        return {wanted.allows(end, limit) for end in interval} if interval else {True, False}
+    # A percentile is within its limit if few enough tokens are over that limit.
+    over, allowed = scores["kld"] > limit, 1 - wanted.percentile / 100
+    if allowed * len(scores) < _FEWEST_IN_TAIL:
+        return {True, False}
+    fewer, more = margins(over)
+    # With few tokens over the limit, the sample's own worst ones tell how they cluster.
+    worst = scores["kld"] > np.quantile(scores["kld"], 1 - allowed, method="lower")
+    more = max(more, margins(worst)[1])
+    return {bool(share <= allowed) for share in (over.mean() - fewer, over.mean() + more)}
 
 
 def _certainly_fails(scores: np.ndarray, tokens: int, wanted: Metric, limit: float) -> bool:

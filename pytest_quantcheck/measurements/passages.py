@@ -33,6 +33,12 @@ class WorstToken:
         return "".join(text for text, _ in self.passage[: self.focus])
 
     @property
+    def agrees(self) -> bool:
+        """Whether the two predictions are too alike to explain the KLD."""
+        close = abs(self.baseline_probability - self.quant_probability) < 0.05
+        return close and self.baseline_token == self.quant_token
+
+    @property
     def token(self) -> str:
         return self.passage[self.focus][0]
 

@@ -63,6 +63,10 @@ class Collection:
                 report.result.insert(0, tests)
         return report
 
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        selected = filter(None, map(builtin_check_of, session.items))
+        self._plan.checks_baseline = any(check.name == "baseline" for check in selected)
+
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
         try:
             self._parametrize(metafunc)

@@ -8,14 +8,19 @@ import pytest
 from pytest_quantcheck.checks.snapshot_gate import vanished_quants
 from pytest_quantcheck.checks.snapshot_update import update_snapshot
 from pytest_quantcheck.common.errors import QuantcheckError, SettingsError
-from pytest_quantcheck.common.files import refuse_to_overwrite_model, write_text
+from pytest_quantcheck.common.files import write_text
 from pytest_quantcheck.common.record import Report
 from pytest_quantcheck.common.text import printable
 from pytest_quantcheck.inputs.locations import Location
 from pytest_quantcheck.plugin.observer import IS_ERROR, OBSERVATION
 from pytest_quantcheck.project.project import Project
 from pytest_quantcheck.reports.assembly import Ledger, Observation
-from pytest_quantcheck.reports.outputs import RENDERERS, append_step_summary, write_reports
+from pytest_quantcheck.reports.outputs import (
+    RENDERERS,
+    append_step_summary,
+    require_writable,
+    write_reports,
+)
 from pytest_quantcheck.reports.recall_csv import render_recall_csv
 from pytest_quantcheck.reports.terminal import terminal_lines
 from pytest_quantcheck.storage.snapshot import Snapshot, snapshot_path
@@ -123,7 +128,7 @@ def _report_paths(config: pytest.Config, project: Project) -> dict[str, Path]:
     for form in (*RENDERERS, _RECALL_CSV):
         if given := config.getoption(f"--quantcheck-{form}"):
             paths[form] = path = config.invocation_params.dir / Path(given).expanduser()
-            refuse_to_overwrite_model(path)
+            require_writable(path)
             if path.is_dir() or path.resolve() in taken:
                 raise SettingsError(
                     f"--quantcheck-{form}: {path} is a folder, or in use by this run."

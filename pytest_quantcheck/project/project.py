@@ -75,9 +75,8 @@ class Project:
     def select(self, patterns: Sequence[str], where: str) -> list[Quant]:
         """The quants that any pattern matches. Each must match a configured one."""
         for pattern in patterns:
-            if not any(quant.matches(pattern) for quant in self.quants.values()) and not any(
-                matches(pattern, name) for name in self._names_left_out
-            ):
+            is_here = any(quant.matches(pattern) for quant in self.quants.values())
+            if not (is_here or self._is_elsewhere(pattern)):
                 raise SettingsError(
                     f"{where}: {pattern!r} matches no quant. {suggestion(pattern, self.quants)}"
                 )
@@ -171,6 +170,12 @@ class Project:
             )
         kind = CheckpointQuant if is_checkpoint else Quant
         return kind(name, type_of(source), source, self.baseline.facing(source), settings)
+
+    def _is_elsewhere(self, pattern: str) -> bool:
+        """Whether it names a configured quant that a flag left out, whose file may be absent."""
+        if self.is_narrowed and self.configuration.without_flags.quants and type_in(pattern):
+            return True
+        return any(matches(pattern, name) for name in self._names_left_out)
 
     @cached_property
     def _names_left_out(self) -> list[str]:

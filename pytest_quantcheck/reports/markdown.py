@@ -18,6 +18,8 @@ from pytest_quantcheck.reports.wording import (
     tally,
 )
 
+HEADING = "## Quantization check"
+
 _ACTIVE = re.compile(
     r"""
     [\\`*\[\]<>&~$#{}]
@@ -41,7 +43,7 @@ def render_markdown(report: Report) -> str:
         ]
         for quant, t in contents(report)
     ]
-    blocks = ["## Quantization check", _text(f"{tally(report)} {conditions(report)}")]
+    blocks = [HEADING, _text(f"{tally(report)} {conditions(report)}")]
     if table.rows:
         blocks += [
             _figures(table),

@@ -5,16 +5,28 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from pytest_quantcheck.common.errors import StorageError
-from pytest_quantcheck.common.files import write_text
+from pytest_quantcheck.common.files import refuse_to_overwrite_model, write_text
 from pytest_quantcheck.common.record import Report
 from pytest_quantcheck.reports.html import render_html
-from pytest_quantcheck.reports.markdown import render_markdown
+from pytest_quantcheck.reports.markdown import HEADING, render_markdown
 
 RENDERERS: dict[str, Callable[[Report], str]] = {
     "json": lambda report: report.model_dump_json(indent=1) + "\n",
     "markdown": render_markdown,
     "html": render_html,
 }
+
+
+def require_writable(path: Path) -> None:
+    """Refuse a model, and a model card that someone wrote by hand."""
+    refuse_to_overwrite_model(path)
+    if path.name.lower() == "readme.md" and path.is_file():
+        with path.open("rb") as card:
+            if card.readline(100).strip() not in (b"", HEADING.encode()):
+                raise StorageError(
+                    f"Refusing to write over {path}. Write the report to a file of its own, "
+                    "and paste it in."
+                )
 
 
 def write_reports(report: Report, paths: Mapping[str, Path]) -> None:

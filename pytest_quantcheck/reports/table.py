@@ -13,7 +13,7 @@ COLUMNS = {
     "kld_mean": (
         "Mean KLD",
         "how far the quant's next-token predictions are from the baseline's (KL divergence). "
-        "0 is identical, and lower is better.",
+        "0 is identical, under 0.01 is near lossless, and over 0.3 is a heavy loss.",
     ),
     "kld_p99": ("p99 KLD", "the rare, large slips. One token in 100 is further off than this."),
     "top1": ("Same top token", "how often both models would pick the same next token."),

@@ -11,6 +11,7 @@ from pytest_quantcheck.common.metrics import Metric, metric, names_of
 from pytest_quantcheck.common.text import counted, printable
 from pytest_quantcheck.inputs.chunks import Chunk, scored_tokens
 from pytest_quantcheck.measurements import early_stopping, passages
+from pytest_quantcheck.measurements.divergence import joined
 from pytest_quantcheck.measurements.scoring import compare_with_reference
 from pytest_quantcheck.measurements.statistics import Estimate, Estimator, delta_p, margins_by_unit
 from pytest_quantcheck.project.calibration import CalibrationData
@@ -53,8 +54,7 @@ class Comparison(Measurement):
     @cached_property
     def scores(self) -> np.ndarray:
         """Every per-token value, as one structured array."""
-        scores = np.concatenate(self._score(self.chunks))
-        scores.flags.writeable = False
+        scores = joined(self._score(self.chunks))
         self._note()
         return scores
 
@@ -124,9 +124,8 @@ class Comparison(Measurement):
                 lines.append(
                     f"{counted(over.sum(), 'token')} ({over.mean():.1%}) are over {limit:g}."
                 )
-        lines.append(
-            f"The worst of {self.tokens:,} tokens, with the text's own next token in [[ ]]:"
-        )
+        legend = ", with the text's own next token in [[ ]]" * quant.settings.quote_corpus
+        lines.append(f"The worst of {self.tokens:,} tokens{legend}:")
         for worst in self.worst_tokens():
             lines.append(f"  KLD {worst.kld:.3g} in chunk {worst.chunk}, position {worst.position}")
             if quant.settings.quote_corpus:
@@ -134,7 +133,9 @@ class Comparison(Measurement):
                     f"    ...{printable(f'{worst.before[-_SHOWN_CHARACTERS:]}[[{worst.token}]]')}",
                     f"    {quant.baseline.name} predicted {worst.baseline_token!r} "
                     f"({worst.baseline_probability:.0%}), {quant.name} {worst.quant_token!r} "
-                    f"({worst.quant_probability:.0%})",
+                    f"({worst.quant_probability:.0%})"
+                    + ", so they differ on less likely tokens"
+                    * worst.agrees,
                 ]
         return "\n".join([*lines, Integrity(quant).tensor_ranking()]).strip()
 

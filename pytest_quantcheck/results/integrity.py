@@ -71,6 +71,8 @@ class Integrity:
             return ""
         errors = tensor_errors(self._baseline.weights, self._own.weights)
         lines = [f"  {printable(str(error))}" for error in errors[:count]]
+        if errors and errors[0].error < 2 * errors[0].expected:
+            lines.append("  None of them stands out from ordinary rounding.")
         return "\n".join(["The tensors furthest from what their type should give:", *lines])
 
     def _unexcused(self, findings: Iterable[Finding]) -> list[Finding]:
