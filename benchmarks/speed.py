@@ -114,7 +114,7 @@ def wide(bench: Bench) -> None:
     print(f"  mean KLD {kld:.6f}, the peer's {theirs.figure('Mean +KLD')}")
 
 
-def full(bench: Bench, chunks: int = 64) -> None:
+def full(bench: Bench, chunks: int = 128) -> None:
     """One quant with the reference cached, against the peer and against decoding alone."""
     baseline, quant = bench.smol("BF16"), bench.smol("Q4_K_M")
     bench.peer.reference(baseline, bench.text, bench.logits, chunks)

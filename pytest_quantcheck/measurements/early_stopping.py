@@ -97,10 +97,9 @@ def _verdicts_in_reach(
     over, allowed = scores["kld"] > limit, 1 - wanted.percentile / 100
     if allowed * len(scores) < _FEWEST_IN_TAIL:
         return {True, False}
-    fewer, more = margins(over)
-    # With few tokens over the limit, the sample's own worst ones tell how they cluster.
+    # Few tokens may be over the limit, so the sample's own worst tell how far that share may rise.
     worst = scores["kld"] > np.quantile(scores["kld"], 1 - allowed, method="lower")
-    more = max(more, margins(worst)[1])
+    fewer, more = margins(over)[0], margins(worst)[1]
     return {bool(share <= allowed) for share in (over.mean() - fewer, over.mean() + more)}
 
 
