@@ -1,7 +1,7 @@
 """The unit of scoring."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -40,6 +40,10 @@ class Chunk:
 
     def __repr__(self) -> str:
         return f"<Chunk of {len(self)} tokens, {len(self.positions)} scored>"
+
+
+def distinct(chunks: Iterable[Chunk]) -> list[Chunk]:
+    return list({chunk.key: chunk for chunk in chunks}.values())
 
 
 def scored_tokens(chunks: Sequence[Chunk]) -> int:

@@ -1,6 +1,5 @@
 """Files on the Hugging Face Hub. Listing and fetching run in a child process."""
 
-import hashlib
 import io
 import re
 from collections.abc import Iterator
@@ -126,13 +125,3 @@ def _reporter() -> Any:
             context.copy().run(progress.report, self.n / self.total if self.total else None)
 
     return Reporter
-
-
-def hash_file(path: Path) -> str:
-    hasher, done, size = hashlib.sha256(), 0, path.stat().st_size
-    with path.open("rb") as stream:
-        while block := stream.read(1 << 20):
-            hasher.update(block)
-            done += len(block)
-            progress.report(done / size)
-    return hasher.hexdigest()

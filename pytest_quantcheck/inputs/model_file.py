@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from pathlib import Path
 
 from pytest_quantcheck.common import progress
@@ -101,17 +102,21 @@ def _stamp(path: Path, shards: int) -> Stamp:
     return Stamp(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
+def hash_file(path: Path, done: int = 0, total: int | None = None) -> str:
+    """`done` and `total` are bytes, for progress, where it is one file of several."""
+    hasher, block, total = hashlib.sha256(), bytearray(1 << 20), total or path.stat().st_size
+    with path.open("rb", buffering=0) as stream:
+        while count := stream.readinto(block):
+            hasher.update(memoryview(block)[:count])
+            done += count
+            progress.report(done / total)
+    return hasher.hexdigest()
+
+
 def hash_model(file: ModelFile) -> str:
     """The file's SHA-256. That of a split model is the hash of its shards' hashes."""
-    hashes, done, block = [], 0, bytearray(1 << 20)
-    for shard in file.shards:
-        hasher = hashlib.sha256()
-        with shard.open("rb", buffering=0) as stream:
-            while count := stream.readinto(block):
-                hasher.update(memoryview(block)[:count])
-                done += count
-                progress.report(done / file.size)
-        hashes.append(hasher.hexdigest())
+    starts = accumulate((stamp.size for stamp in file.stamps), initial=0)
+    hashes = [hash_file(s, done, file.size) for s, done in zip(file.shards, starts, strict=False)]
     file.require_unchanged()
     return hashes[0] if len(hashes) == 1 else hashlib.sha256("".join(hashes).encode()).hexdigest()
 

@@ -11,7 +11,7 @@ import numpy as np
 from pytest_quantcheck.common import progress
 from pytest_quantcheck.common.errors import CorpusError, ModelError, SettingsError, StorageError
 from pytest_quantcheck.common.files import refuse_to_overwrite_model
-from pytest_quantcheck.inputs.chunks import Chunk
+from pytest_quantcheck.inputs.chunks import Chunk, distinct
 from pytest_quantcheck.inputs.naming import nominal_bits
 from pytest_quantcheck.measurements.scoring import compare_with_reference
 from pytest_quantcheck.project.baseline import Baseline
@@ -23,7 +23,6 @@ from pytest_quantcheck.project.stand_ins.export_file import (
     HeldCorpus,
     Manifest,
     Origin,
-    distinct,
     holds_export,
     write_export,
 )

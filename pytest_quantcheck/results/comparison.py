@@ -9,7 +9,7 @@ import numpy as np
 
 from pytest_quantcheck.common.metrics import Metric, metric, names_of
 from pytest_quantcheck.common.text import counted, printable
-from pytest_quantcheck.inputs.chunks import Chunk, scored_tokens
+from pytest_quantcheck.inputs.chunks import Chunk, distinct, scored_tokens
 from pytest_quantcheck.measurements import early_stopping, passages
 from pytest_quantcheck.measurements.divergence import joined
 from pytest_quantcheck.measurements.scoring import compare_with_reference
@@ -156,7 +156,7 @@ class Comparison(Measurement):
         self._require_comparable()
 
         def fill(missing: set[str]) -> None:
-            task = data.task.only(list({c.key: c for c in chunks if c.key in missing}.values()))
+            task = data.task.only(distinct(c for c in chunks if c.key in missing))
             runtime.run_model(
                 compare_with_reference,
                 *(quant.runnable(), task, quant.baseline.complete_reference(task), results),

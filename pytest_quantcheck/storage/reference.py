@@ -8,7 +8,7 @@ import numpy as np
 
 from pytest_quantcheck.common.errors import StorageError
 from pytest_quantcheck.engine.model import BLOCK_ROWS
-from pytest_quantcheck.inputs.chunks import Chunk
+from pytest_quantcheck.inputs.chunks import Chunk, distinct
 from pytest_quantcheck.storage.segments import Entry, Segments
 
 
@@ -28,8 +28,9 @@ class Reference:
 
     def missing(self, chunks: Sequence[Chunk]) -> list[Chunk]:
         self.segments.refresh()
-        distinct = {chunk.key: chunk for chunk in chunks}.values()
-        return [c for c in distinct if not all(key in self.segments for key in block_keys(c))]
+        return [
+            c for c in distinct(chunks) if not all(key in self.segments for key in block_keys(c))
+        ]
 
     def blocks(self, chunk: Chunk) -> Iterator[np.ndarray]:
         return (self.segments[key] for key in block_keys(chunk))

@@ -8,7 +8,7 @@ from pytest_quantcheck.common.errors import ModelError
 from pytest_quantcheck.common.text import size
 from pytest_quantcheck.inputs import hub
 from pytest_quantcheck.inputs.hub import HubFile, HubPath, Listing
-from pytest_quantcheck.inputs.model_file import ModelFile
+from pytest_quantcheck.inputs.model_file import ModelFile, hash_file
 from pytest_quantcheck.project.runtime import Runtime
 from pytest_quantcheck.project.sources.local import Source
 from pytest_quantcheck.storage.upkeep import TEMPORARY
@@ -103,7 +103,7 @@ class HubSource(Source):
         stamp = (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
         def compute() -> str:
-            return runtime.run(hub.hash_file, path, doing=f"Verifying {path.name}")
+            return runtime.run(hash_file, path, doing=f"Verifying {path.name}")
 
         if self._own_folder:
             return compute()

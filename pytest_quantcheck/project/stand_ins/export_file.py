@@ -19,7 +19,7 @@ from pytest_quantcheck.common.files import replacing
 from pytest_quantcheck.common.text import size
 from pytest_quantcheck.common.validation import explain
 from pytest_quantcheck.engine.header import Header
-from pytest_quantcheck.inputs.chunks import PACKED, Chunk, pack, scored_tokens, unpack
+from pytest_quantcheck.inputs.chunks import PACKED, Chunk, distinct, pack, scored_tokens, unpack
 from pytest_quantcheck.measurements.integrity.tensor_summary import TensorSummary
 from pytest_quantcheck.measurements.integrity.tokenizer import Vocabulary
 from pytest_quantcheck.storage.reference import block_keys, in_blocks
@@ -85,10 +85,6 @@ class Export:
     manifest: Manifest
     chunks: dict[str, list[Chunk]]  # By corpus.
     entries: dict[str, Entry]
-
-
-def distinct(chunks: Iterable[Chunk]) -> list[Chunk]:
-    return list({chunk.key: chunk for chunk in chunks}.values())
 
 
 def write_export(
